@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raystorm.connectors.files.text_files import TextFiles
 from raystorm.connectors.space_stream import SpaceStream
-from raystorm.connectors.text_files import TextFiles
 from raystorm.data.declarations import NaiveDatetime
 from raystorm.data.decoding import JsonLines
 from raystorm.data.rows import Origin, Row, origin
@@ -50,9 +50,9 @@ if TYPE_CHECKING:
     from raystorm.connectors.files.json_lines import JsonLinesFiles
     from raystorm.connectors.files.parquet_files import ParquetFiles
     from raystorm.connectors.files.sink import FileSink
+    from raystorm.connectors.files.storage import S3
     from raystorm.connectors.multilang.bolt import ShellBolt
     from raystorm.connectors.multilang.spout import ShellSpout
-    from raystorm.connectors.storage import S3
 
 __all__ = [
     "S3",
@@ -133,7 +133,7 @@ _LAZY = {
     "FileSink": "raystorm.connectors.files.sink",
     "JsonLinesFiles": "raystorm.connectors.files.json_lines",
     "ParquetFiles": "raystorm.connectors.files.parquet_files",
-    "S3": "raystorm.connectors.storage",
+    "S3": "raystorm.connectors.files.storage",
     "ShellBolt": "raystorm.connectors.multilang.bolt",
     "ShellSpout": "raystorm.connectors.multilang.spout",
     "TableRows": "raystorm.connectors.database.source",

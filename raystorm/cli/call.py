@@ -13,7 +13,7 @@ import raystorm as rs
 from raystorm.cli.steering import address_option
 from raystorm.cli.terminal import print_json
 from raystorm.data.rendering import json_value
-from raystorm.engine.calls import find_function
+from raystorm.engine.drpc.protocol import find_function
 from raystorm.errors import CallError, CallTimeoutError
 from raystorm.web.arguments import ArgumentParser
 from raystorm.web.drpc import DRPC_PORT, TEXTS

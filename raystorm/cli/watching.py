@@ -11,7 +11,7 @@ import click
 import raystorm as rs
 from raystorm.cli.steering import address_option, name_argument
 from raystorm.cli.terminal import json_option, print_json, print_table, printable_lines
-from raystorm.cluster.journal import LogEntry
+from raystorm.cluster.recent_logs import LogEntry
 
 Description = dict[str, Any]
 

@@ -11,7 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 from raystorm.cluster import directory
 from raystorm.cluster.calling import Caller, Functions
 from raystorm.cluster.description import Description
-from raystorm.cluster.journal import LogEntry
+from raystorm.cluster.recent_logs import LogEntry
 from raystorm.engine.counters import Counters
 from raystorm.engine.host import NEVER, Handle
 from raystorm.engine.messages import OVER, Status

@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from raystorm.data.rows import Row
-from raystorm.engine.calls import Answers, encode_arguments, find_function, pack_arguments
+from raystorm.engine.drpc.protocol import Answers, encode_arguments, find_function, pack_arguments
 from raystorm.engine.host import Handle
 from raystorm.errors import CallBusyError, CallError, CallStoppedError, CallTimeoutError
 from raystorm.topology.graph import Function

@@ -14,18 +14,18 @@ from functools import cache, partial
 from typing import Any
 
 from raystorm.cluster import description, placement, served_space
+from raystorm.cluster.actor_pool import ActorPool
 from raystorm.cluster.console import Printed
-from raystorm.cluster.crew import Crew
-from raystorm.cluster.deployment import Charter, Deployment
+from raystorm.cluster.deployment import Deployment, JobSpec
 from raystorm.cluster.description import Description
+from raystorm.cluster.events import Amended, News, Outbox
 from raystorm.cluster.host import RayHost, actor_class, in_group
-from raystorm.cluster.journal import Channel, Journal, LogEntry
-from raystorm.cluster.news import Amended, News, Outbox
+from raystorm.cluster.recent_logs import Channel, Journal, LogEntry
 from raystorm.cluster.task_actor import tune_process
 from raystorm.engine.coordinator import Coordinator
-from raystorm.engine.failures import summary
 from raystorm.engine.host import Handle
 from raystorm.engine.messages import Envelope, Event, Notice, Rebalanced, Status, StatusChanged
+from raystorm.engine.user_code.failures import summary
 from raystorm.errors import ClusterError, TopologyError
 from raystorm.topology.graph import COORDINATOR, Function, Graph, TaskId
 
@@ -34,7 +34,7 @@ _WATCH_S = 1.0
 
 class _CoordinatorHost(RayHost):
     node: Coordinator
-    charter: Charter
+    job_spec: JobSpec
     #: What the tasks run now. During a rebalance the charter is ahead of it.
     deployment: Deployment
     graph: Graph
@@ -42,16 +42,18 @@ class _CoordinatorHost(RayHost):
 
     def __init__(self) -> None:
         super().__init__()
-        self.outbox, self.journal, self.crew = Outbox(), Journal(), Crew(self)
+        self.outbox, self.journal, self.actor_pool = Outbox(), Journal(), ActorPool(self)
         self.error: TopologyError | None = None
         self.calls: Counter[str] = Counter(received=0, sent=0)
 
     def launch(self, task: TaskId, incarnation: int) -> Handle:
         options = self.graph.components[task.component].options
-        return self.crew.launch(task, incarnation, options, self.deployment.only(task.component))
+        return self.actor_pool.launch(
+            task, incarnation, options, self.deployment.only(task.component)
+        )
 
     def kill(self, handle: Handle) -> None:
-        self.crew.dismiss(handle)
+        self.actor_pool.dismiss(handle)
 
     def send(self, handle: Handle, envelope: Envelope) -> None:
         self.calls["sent"] += 1
@@ -62,18 +64,18 @@ class _CoordinatorHost(RayHost):
             case Notice():
                 self.notice(event.task, event.text)
             case Rebalanced():
-                self.graph, self.deployment = event.graph, self.charter.deployment
-            case StatusChanged(status=Status.FAILED) if self.charter.is_submitted:
+                self.graph, self.deployment = event.graph, self.job_spec.deployment
+            case StatusChanged(status=Status.FAILED) if self.job_spec.is_submitted:
                 # This actor stays, to say what happened.
                 self.error = event.error
                 self.notice(COORDINATOR, f"failed: {event.error}")
-                for seat in list(self.crew.seats.values()):
-                    self.kill(seat.handle)
-                self.crew.dismiss_spares(self.crew.spares)
+                for slot in list(self.actor_pool.slots.values()):
+                    self.kill(slot.handle)
+                self.actor_pool.dismiss_spares(self.actor_pool.spares)
                 self.outbox.add(event)
             case StatusChanged(status=Status.RUNNING):
                 self.amend(has_run=True)
-                self.node.roster.persists = self.charter.is_submitted
+                self.node.task_table.persists = self.job_spec.is_submitted
                 self.outbox.add(event)
             case _:
                 self.outbox.add(event)
@@ -85,7 +87,7 @@ class _CoordinatorHost(RayHost):
         return self.outbox.is_backed_up
 
     def amend(self, **changes: Any) -> None:
-        self.charter = replace(self.charter, **changes)
+        self.job_spec = replace(self.job_spec, **changes)
         self.outbox.add(Amended(changes))
 
     def log(self, task: TaskId, channel: Channel, text: str) -> None:
@@ -99,7 +101,7 @@ class _CoordinatorHost(RayHost):
 
     def cannot_start(self, task: TaskId, text: str) -> None:
         """Fatal only at the first start. Later, the node that was lost may yet come back."""
-        if not self.charter.has_run:
+        if not self.job_spec.has_run:
             error = TopologyError(f"task {task} {text}", component=task.component)
             self.loop.post(partial(self.node.fail, error))
 
@@ -125,37 +127,37 @@ class CoordinatorActor:
         self._tracebacks[task] = {"time": time.time(), "text": text}
 
     @in_group("loop")
-    def run(self, charter: Charter, history: list[LogEntry], run_id: str) -> None:
+    def run(self, job_spec: JobSpec, history: list[LogEntry], run_id: str) -> None:
         try:
-            self._run(charter, history, run_id)
+            self._run(job_spec, history, run_id)
         except BaseException as error:
             self._breakdown.set_result(error)
             raise
 
-    def _run(self, charter: Charter, history: list[LogEntry], run_id: str) -> None:
-        host, deployment = self._host, charter.deployment
+    def _run(self, job_spec: JobSpec, history: list[LogEntry], run_id: str) -> None:
+        host, deployment = self._host, job_spec.deployment
         deployment.surroundings.enter()
-        host.charter, host.deployment, host.journal = charter, deployment, Journal(history)
+        host.job_spec, host.deployment, host.journal = job_spec, deployment, Journal(history)
         host.graph, host.run_id = deployment.load_graph(), run_id
         code = deployment.load_code(COORDINATOR.component)
         host.node = Coordinator(
-            host, host.graph, code, active=charter.active, restarts=charter.restarts
+            host, host.graph, code, active=job_spec.active, restarts=job_spec.restarts
         )
-        host.node.roster.persists = charter.is_submitted and charter.has_run
-        if charter.is_stopping:
+        host.node.task_table.persists = job_spec.is_submitted and job_spec.has_run
+        if job_spec.is_stopping:
             host.node.stop()
         tune_process()
-        host.every(_WATCH_S, host.crew.watch)
+        host.every(_WATCH_S, host.actor_pool.watch)
         host.run(host.node)
 
-    @in_group("news")
-    def news(self, timeout_s: float) -> list[News]:
+    @in_group("events")
+    def events(self, timeout_s: float) -> list[News]:
         """The supervisor asks again only once it has dealt with the last answer."""
         if self._host.outbox.confirm():
             self._host.wake()
-        news = self._host.outbox.take(timeout_s)
+        events = self._host.outbox.take(timeout_s)
         self._host.wake()
-        return news
+        return events
 
     @in_group("control")
     def space_server(self) -> Handle:
@@ -187,17 +189,17 @@ class CoordinatorActor:
             self._on_loop(Coordinator.check_can_rebalance)
             change, deployment = host.deployment.rebalanced(tasks)
             placement.check_fits_here(change.graph)
-            spares = host.crew.hire_for(change)
+            spares = host.actor_pool.spawn_for(change)
 
             def begin(node: Coordinator) -> None:
                 node.rebalance(change)
-                host.crew.spares = spares
+                host.actor_pool.spares = spares
                 host.amend(deployment=deployment)
 
             try:
                 self._on_loop(begin)
             except Exception:
-                host.crew.dismiss_spares(spares)
+                host.actor_pool.dismiss_spares(spares)
                 raise
         shown = ", ".join(f"{name} to {count} task(s)" for name, count in tasks.items())
         host.notice(COORDINATOR, f"rebalances {shown or 'over the nodes'}")
@@ -206,13 +208,17 @@ class CoordinatorActor:
     def condition(self) -> tuple[Status, bool, TopologyError | None]:
         """The status, whether every task is at work, and why it failed."""
         return self._on_loop(
-            lambda node: (node.status, node.is_wired and not node.is_rebalancing, self._host.error)
+            lambda node: (
+                node.status,
+                node.is_connected and not node.is_rebalancing,
+                self._host.error,
+            )
         )
 
     @in_group("control")
     def counters(self) -> dict[TaskId, Counter[str]]:
         counters: dict[TaskId, Counter[str]] = self._on_loop(Coordinator.counters)
-        if restarts := self._host.charter.restarts:
+        if restarts := self._host.job_spec.restarts:
             counters.setdefault(COORDINATOR, Counter())["restarts"] = restarts
         return counters
 
@@ -222,8 +228,8 @@ class CoordinatorActor:
         addresses = {machine.id: machine.address for machine in placement.machines()}
 
         def snapshot(node: Coordinator) -> tuple[Description, Graph, dict[str, Any]]:
-            seats = host.crew.seats.items()
-            nodes = {task: addresses[seat.node] for task, seat in seats if seat.node in addresses}
+            slots = host.actor_pool.slots.items()
+            nodes = {task: addresses[slot.node] for task, slot in slots if slot.node in addresses}
             acked = {name: dict(positions) for name, positions in node.positions.items()}
             return (
                 description.of_engine(node, host.graph, nodes, self._tracebacks),
@@ -233,15 +239,15 @@ class CoordinatorActor:
 
         described, graph, acked = self._on_loop(snapshot)
         return described | {
-            "active": host.charter.active,
-            "submitted": host.charter.is_submitted,
-            "started_at": host.charter.started_at,
+            "active": host.job_spec.active,
+            "submitted": host.job_spec.is_submitted,
+            "started_at": host.job_spec.started_at,
             "error": host.error and str(host.error),
             "sources": description.of_sources(graph, self._sources(), acked),
             "dead_letters": description.of_dead_letters(graph),
             "coordinator": {
                 "node": addresses.get(host.location),
-                "restarts": host.charter.restarts,
+                "restarts": host.job_spec.restarts,
                 "calls": dict(host.calls),
                 "cpu_s": time.process_time(),
             },
@@ -261,7 +267,7 @@ class CoordinatorActor:
 
     @in_group("control")
     def handles(self) -> dict[TaskId, Handle]:
-        return {task: seat.handle for task, seat in dict(self._host.crew.seats).items()}
+        return {task: slot.handle for task, slot in dict(self._host.actor_pool.slots).items()}
 
     @in_group("control")
     def pid(self) -> int:
@@ -283,4 +289,4 @@ class CoordinatorActor:
         return answer.result()
 
 
-COORDINATOR_ACTOR = actor_class(CoordinatorActor, loop=1, news=1, control=8, watchers=4)
+COORDINATOR_ACTOR = actor_class(CoordinatorActor, loop=1, events=1, control=8, watchers=4)

@@ -94,7 +94,7 @@ class Deployment:
 
 
 @dataclass(frozen=True)
-class Charter:
+class JobSpec:
     """What a topology's coordinator starts from, the first time and after each death."""
 
     name: str

@@ -12,7 +12,7 @@ from typing import Any
 
 from raystorm.engine.coordinator import Coordinator
 from raystorm.engine.host import NEVER
-from raystorm.engine.roster import Member
+from raystorm.engine.task_table import TaskRecord
 from raystorm.errors import RaystormError
 from raystorm.space import dead_letters
 from raystorm.topology import groupings
@@ -39,10 +39,10 @@ def of_engine(
     tracebacks: Mapping[TaskId, Description],
 ) -> Description:
     """Called on the coordinator's thread, so it does no I/O."""
-    counts, roster = coordinator.counters(), coordinator.roster
+    counts, task_table = coordinator.counters(), coordinator.task_table
 
     def of_task(task: TaskId) -> Description:
-        member = roster.members[task]
+        member = task_table.members[task]
         return {
             "index": task.number,
             "state": "stopped" if coordinator.is_over else _state(member),
@@ -115,7 +115,7 @@ def of_dead_letters(graph: Graph) -> dict[str, int] | None:
         return None
 
 
-def _state(member: Member) -> str:
+def _state(member: TaskRecord) -> str:
     if member.launch_at != NEVER:
         return "backing off"
     return "running" if member.ready_incarnation == member.incarnation else "starting"

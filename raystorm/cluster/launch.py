@@ -14,9 +14,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from raystorm.cluster import directory, embedded, keeper, placement
+from raystorm.cluster import detached_supervisor, directory, embedded, placement
 from raystorm.cluster.attached import Attached
-from raystorm.cluster.deployment import Charter, Deployment, Surroundings
+from raystorm.cluster.deployment import Deployment, JobSpec, Surroundings
 from raystorm.cluster.running import Running, log
 from raystorm.engine.messages import OVER, Status
 from raystorm.errors import ClusterError, DefinitionError, TopologyError
@@ -71,8 +71,8 @@ def run(
         _connect(address)
         if not embedded.is_embedded() and graph.name in directory.topology_names():
             raise ClusterError(f"topology {graph.name!r} is already on this cluster")
-        charter = Charter(graph.name, _deploy(graph, pickles), active)
-        running = _started[graph.name] = Running(graph, charter, lock)
+        job_spec = JobSpec(graph.name, _deploy(graph, pickles), active)
+        running = _started[graph.name] = Running(graph, job_spec, lock)
         undo.pop_all()
     if space is None and is_lasting and lock is not None:
         log.warning("%s keeps its data in %s", graph.name, chosen.location)
@@ -126,11 +126,11 @@ def submit(
             )
         earlier.kill()
     with _claim(chosen, graph.name):
-        keeper.save(chosen, Charter(graph.name, deployment, active, is_submitted=True))
+        detached_supervisor.save(chosen, JobSpec(graph.name, deployment, active, is_submitted=True))
     uses_this_disk = chosen.is_folder or any(
         component.options.on_driver_node for component in graph.components.values()
     )
-    keeper.start(chosen, graph.name, may_move=not uses_this_disk)
+    detached_supervisor.start(chosen, graph.name, may_move=not uses_this_disk)
     if space is None:
         log.warning("%s keeps its data in %s", graph.name, chosen.location)
     if not embedded.joins_cluster():

@@ -16,16 +16,16 @@ from ray.exceptions import RayError
 
 from raystorm.cluster import embedded
 from raystorm.cluster.attached import Attached
-from raystorm.cluster.deployment import Charter
-from raystorm.cluster.journal import LogEntry
-from raystorm.cluster.news import News
+from raystorm.cluster.deployment import JobSpec
+from raystorm.cluster.events import News
+from raystorm.cluster.recent_logs import LogEntry
 from raystorm.cluster.supervisor import Supervisor
 from raystorm.data import batches
 from raystorm.data.rows import Row
 from raystorm.engine.counters import Counters
-from raystorm.engine.failures import fatal_error
 from raystorm.engine.host import Handle
 from raystorm.engine.messages import OVER, Output, Status, StatusChanged
+from raystorm.engine.user_code.failures import fatal_error
 from raystorm.errors import ClusterError, TopologyError, UnknownTopologyError
 from raystorm.space.backend import Lock
 from raystorm.space.state_reader import CommittedState
@@ -69,7 +69,7 @@ class _Inlet:
 class Running(Attached):
     """What `raystorm.run` returns. Leaving its `with` block stops the topology."""
 
-    def __init__(self, graph: Graph, charter: Charter, lock: Lock | None) -> None:
+    def __init__(self, graph: Graph, job_spec: JobSpec, lock: Lock | None) -> None:
         super().__init__(graph.name, graph.functions)
         self.space = graph.space
         self._space_lock = lock
@@ -82,7 +82,7 @@ class Running(Attached):
         self._inlets = {label: _Inlet() for label in graph.collected}
         self._waiters = 0
         self._counters = Counters({task: Counter() for task in graph.tasks})
-        self._supervisor = Supervisor(charter, self._hear)
+        self._supervisor = Supervisor(job_spec, self._hear)
         self._supervisor.start()
         for source in graph.sources.values():
             if isinstance(source, Source):

@@ -16,13 +16,13 @@ from ray.exceptions import RayError, RayTaskError
 
 from raystorm.cluster import directory, placement
 from raystorm.cluster.coordinator_actor import COORDINATOR_ACTOR
-from raystorm.cluster.deployment import Charter
-from raystorm.cluster.journal import Journal, LogEntry
-from raystorm.cluster.news import Amended, News
-from raystorm.engine.escrow import Escrow
-from raystorm.engine.failures import summary
+from raystorm.cluster.deployment import JobSpec
+from raystorm.cluster.events import Amended, News
+from raystorm.cluster.recent_logs import Journal, LogEntry
 from raystorm.engine.host import Handle
 from raystorm.engine.messages import Status, StatusChanged
+from raystorm.engine.transactions.pending_output import PendingOutput
+from raystorm.engine.user_code.failures import summary
 from raystorm.errors import TopologyError
 from raystorm.topology.graph import COORDINATOR
 
@@ -32,12 +32,12 @@ _BACK_OFF_S = 5.0
 
 
 class Supervisor:
-    def __init__(self, charter: Charter, on_news: Callable[[News], None]) -> None:
+    def __init__(self, job_spec: JobSpec, on_events: Callable[[News], None]) -> None:
         """`on_news` is called on a thread of its own, from `start` until `end`."""
-        self.charter = charter
-        self._on_news = on_news
+        self.job_spec = job_spec
+        self._on_events = on_events
         self._journal = Journal()
-        self._escrow = Escrow()
+        self._pending_output = PendingOutput()
         self._run_id = secrets.token_hex(8)
         self._lock = threading.RLock()
         self._has_ended = False
@@ -52,7 +52,7 @@ class Supervisor:
 
     def amend(self, **changes: Any) -> None:
         with self._lock:
-            self.charter = replace(self.charter, **changes)
+            self.job_spec = replace(self.job_spec, **changes)
 
     def end(self) -> None:
         """Remove the coordinator, and with it every task."""
@@ -64,43 +64,43 @@ class Supervisor:
     def _start_coordinator(self) -> None:
         self._starts += 1
         self.coordinator = COORDINATOR_ACTOR.options(
-            name=directory.new_coordinator_name(self.charter.name),
+            name=directory.new_coordinator_name(self.job_spec.name),
             namespace=directory.NAMESPACE,
             **placement.on_node(placement.this_node()),
         ).remote()
-        self._life = self.coordinator.run.remote(self.charter, self._journal.after(), self._run_id)
+        self._life = self.coordinator.run.remote(self.job_spec, self._journal.after(), self._run_id)
 
     def _follow(self) -> None:
         try:
             while not self._has_ended:
                 try:
-                    ready, _ = ray.wait([self.coordinator.news.remote(2.0), self._life])
+                    ready, _ = ray.wait([self.coordinator.events.remote(2.0), self._life])
                     fetched = ray.get(ready[0])
                 except RayError as error:
                     self._replace_coordinator(error)
                     continue
-                for news in fetched:
-                    self._hear(news)
+                for events in fetched:
+                    self._hear(events)
         except TopologyError as error:
-            self._on_news(StatusChanged(Status.FAILED, error))
+            self._on_events(StatusChanged(Status.FAILED, error))
         except Exception as error:
             lost = TopologyError(f"the coordinator was lost: {error}")
-            self._on_news(StatusChanged(Status.FAILED, lost))
+            self._on_events(StatusChanged(Status.FAILED, lost))
 
-    def _hear(self, news: News) -> None:
-        match news:
+    def _hear(self, events: News) -> None:
+        match events:
             case LogEntry():
-                self._journal.keep(news)
+                self._journal.keep(events)
             case Amended():
-                self.amend(**news.changes)
+                self.amend(**events.changes)
             case StatusChanged(status=Status.RUNNING):
                 self._starts = 0
-        for heard in self._escrow.pass_on(news):
-            self._on_news(heard)
+        for heard in self._pending_output.pass_on(events):
+            self._on_events(heard)
 
     def _replace_coordinator(self, error: RayError) -> None:
         """Nobody waits for a submitted topology to fail, so once it has run it never gives up."""
-        persists = self.charter.is_submitted and self.charter.has_run
+        persists = self.job_spec.is_submitted and self.job_spec.has_run
         # A death has several types, as when Ray kills for want of memory.
         has_raised = isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False)
         cause = error.cause if isinstance(error, RayTaskError) else error
@@ -118,8 +118,8 @@ class Supervisor:
                 return
             text = "died; all of its tasks start again" + (f": {error}" if has_raised else "")
             entry = self._journal.write(COORDINATOR, "notice", text)
-            self.amend(restarts=self.charter.restarts + 1)
+            self.amend(restarts=self.job_spec.restarts + 1)
             dead = self.coordinator
             self._start_coordinator()
             ray.kill(dead)
-        self._on_news(entry)
+        self._on_events(entry)

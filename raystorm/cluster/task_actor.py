@@ -14,11 +14,11 @@ from raystorm.cluster import served_space
 from raystorm.cluster.console import Console, Printed
 from raystorm.cluster.deployment import Deployment
 from raystorm.cluster.host import RayHost, actor_class, in_group
-from raystorm.engine.calls import Answers, Request
-from raystorm.engine.failures import fatal_error, user_traceback
+from raystorm.engine.drpc.protocol import Answers, Request
 from raystorm.engine.host import Handle
-from raystorm.engine.messages import Envelope, Fatal, Swept
+from raystorm.engine.messages import BarrierPassed, Envelope, Fatal
 from raystorm.engine.task import Task
+from raystorm.engine.user_code.failures import fatal_error, user_traceback
 from raystorm.topology.graph import TaskId
 
 # Each wake-up of an idle task costs CPU, so these are no shorter than they need be.
@@ -61,7 +61,9 @@ class _TaskHost(RayHost):
     def send(self, handle: Handle, envelope: Envelope) -> None:
         if handle is self._coordinator:
             # What was printed must be shown before the news that the work is done.
-            last_words = any(isinstance(message, Swept | Fatal) for message in envelope.messages)
+            last_words = any(
+                isinstance(message, BarrierPassed | Fatal) for message in envelope.messages
+            )
             self.console.flush(partial_lines=last_words)
             if last_words:
                 self._report_error()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raystorm.engine.lineage import Lineage
+from raystorm.engine.acking.lineage import Lineage
 from raystorm.engine.messages import Data, Envelope
 from raystorm.topology.graph import TaskId
 

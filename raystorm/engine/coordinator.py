@@ -19,19 +19,20 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from raystorm.engine.acker import Acker
+from raystorm.engine.acking.ack_buffer import AckBuffer
+from raystorm.engine.acking.acker import Acker
 from raystorm.engine.host import NEVER, CoordinatorHost, Handle
-from raystorm.engine.inbox import Inbox
-from raystorm.engine.ledger import Ledger
 from raystorm.engine.messages import (
     OVER,
     Acks,
+    Barrier,
+    BarrierPassed,
     Broken,
     Counts,
     Data,
+    EndMarker,
     Envelope,
     Fatal,
-    Mark,
     Message,
     Notice,
     Output,
@@ -45,21 +46,20 @@ from raystorm.engine.messages import (
     Status,
     StatusChanged,
     Suspend,
-    Sweep,
-    Swept,
 )
-from raystorm.engine.post import GapError, Post
-from raystorm.engine.roster import Roster
-from raystorm.engine.speed import NO_WORK
 from raystorm.engine.task import ACK_INTERVAL_S
-from raystorm.engine.transactions import Transactions
+from raystorm.engine.task_table import TaskTable
+from raystorm.engine.transactions.coordinator import Transactions
+from raystorm.engine.transport.inbox import Inbox
+from raystorm.engine.transport.links import GapError, Transport
+from raystorm.engine.transport.throughput import NO_WORK
 from raystorm.errors import RaystormError, TopologyError
 from raystorm.topology.graph import COORDINATOR, Graph, Rebalance, TaskId
 
 
 @dataclass
-class _SweepUnderWay:
-    sweep: Sweep
+class _BarrierUnderWay:
+    barrier: Barrier
     #: The tasks, and the numbers of the collected channels, that it has yet to pass.
     remaining: set[TaskId | int]
 
@@ -77,14 +77,14 @@ class Coordinator:
         """`restarts` counts the coordinators before this one, whose tasks died with them."""
         self._host = host
         self._graph = graph
-        self._post = Post(host, COORDINATOR, 0)
-        self._inbox = Inbox(graph, COORDINATOR.component, self._post)
-        self._ledger = Ledger(host.seed)
+        self._transport = Transport(host, COORDINATOR, 0)
+        self._inbox = Inbox(graph, COORDINATOR.component, self._transport)
+        self._ack_buffer = AckBuffer(host.seed)
         self._acker = Acker()
         self._outputs = 0
         #: The acks of collected rows, each with the count of outputs that must be delivered first.
         self._receipts: deque[tuple[int, Acks]] = deque()
-        self.roster = Roster(host, graph, self._post, restarts)
+        self.task_table = TaskTable(host, graph, self._transport, restarts)
         self._spouts = _spouts_of(graph)
         #: By spout, then by partition: what is acked. Tasks resume from the space's copy.
         self.positions: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -93,12 +93,12 @@ class Coordinator:
         self.status = Status.STARTING
         self._active = active
         self._resumed_epoch = self._orders = 0
-        self._sweeps = 0
-        self._sweep: _SweepUnderWay | None = None
+        self._barriers = 0
+        self._barrier: _BarrierUnderWay | None = None
         self._holds_flushed = 0
         self._acks_due = -NEVER
         self.transactions: Transactions | None = code and code.make_transactions(
-            host, graph, self._post, restarts
+            host, graph, self._transport, restarts
         )
 
     @property
@@ -110,31 +110,31 @@ class Coordinator:
         return self._rebalance is not None
 
     @property
-    def is_wired(self) -> bool:
+    def is_connected(self) -> bool:
         """Whether every task is alive, and knows of all the others."""
-        return self._resumed_epoch == self.roster.epoch > 0 and self.roster.all_ready
+        return self._resumed_epoch == self.task_table.epoch > 0 and self.task_table.all_ready
 
     def receive(self, envelope: Envelope) -> None:
         sender = envelope.sender
-        if self.is_over or not self.roster.is_current(sender, envelope.incarnation):
+        if self.is_over or not self.task_table.is_current(sender, envelope.incarnation):
             return
         try:
-            messages = self._post.open(envelope)
+            messages = self._transport.open(envelope)
         except GapError as gap:
             self.task_died(sender, envelope.incarnation, str(gap))
             return
         for message in messages:
             # The last word of a task that is closing for a rebalance removes it.
-            if self.roster.is_current(sender, envelope.incarnation):
+            if self.task_table.is_current(sender, envelope.incarnation):
                 self._dispatch(sender, message)
 
     def probe(self, handle: Handle) -> None:
-        self._post.probe(handle)
+        self._transport.probe(handle)
 
     def task_died(self, task: TaskId, incarnation: int, reason: str) -> None:
-        if self.is_over or not self.roster.is_current(task, incarnation):
+        if self.is_over or not self.task_table.is_current(task, incarnation):
             return
-        if hopeless := self.roster.bury(task, reason, self._progress):
+        if hopeless := self.task_table.mark_dead(task, reason, self._progress):
             self._set_status(Status.FAILED, hopeless)
             return
         self._host.publish(Notice(task, f"died, and will be replaced: {reason}"))
@@ -168,7 +168,7 @@ class Coordinator:
     def counters(self) -> dict[TaskId, Counter[str]]:
         counters = {
             task: Counter({**member.counts, **member.gauges})
-            for task, member in self.roster.members.items()
+            for task, member in self.task_table.members.items()
         }
         if own := self.transactions:
             counters[COORDINATOR] = Counter(
@@ -179,7 +179,7 @@ class Coordinator:
     def handle_of(self, function: str) -> Handle | None:
         """The task that takes a DRPC function's calls, once every task is ready."""
         task = TaskId(self._graph.functions[function].component, 0)
-        return self._post.peers[task].handle if self.is_wired else None
+        return self._transport.peers[task].handle if self.is_connected else None
 
     def step(self) -> float:
         if self.is_over:
@@ -188,8 +188,8 @@ class Coordinator:
         if now >= self._rebalance_by:
             self._host.publish(Notice(COORDINATOR, "nothing settled in time; rebalancing anyway"))
             self._switch()
-        self.roster.launch_due(self._progress)
-        if self._resumed_epoch != self.roster.epoch and self.roster.all_ready:
+        self.task_table.launch_due(self._progress)
+        if self._resumed_epoch != self.task_table.epoch and self.task_table.all_ready:
             self._resume()
         self._collect()
         due = self._tend_transactions()
@@ -197,12 +197,12 @@ class Coordinator:
             self._tell_spouts()
             self._acks_due = now + ACK_INTERVAL_S * self._host.patience
         has_begun = self.transactions is None or self.transactions.has_begun
-        if self.status is Status.STARTING and self.is_wired and has_begun:
+        if self.status is Status.STARTING and self.is_connected and has_begun:
             self._set_status(Status.RUNNING)
-        if self._sweep is None and self.is_wired and (purpose := self._next_sweep()):
-            self._start_sweep(purpose)
-        self._post.flush()
-        due = min(due, self.roster.next_launch, self._rebalance_by)
+        if self._barrier is None and self.is_connected and (purpose := self._next_barrier()):
+            self._start_barrier(purpose)
+        self._transport.flush()
+        due = min(due, self.task_table.next_launch, self._rebalance_by)
         return min(due, self._acks_due if self._acker else NEVER)
 
     @property
@@ -215,13 +215,13 @@ class Coordinator:
         return self.transactions.commits if self.transactions else self._acker.completed
 
     def _announce_activity(self) -> None:
-        if self.is_wired:
+        if self.is_connected:
             self._orders += 1
             for spout in self._spouts:
-                self._post.add(spout, SetActive(self._is_reading, self._orders))
+                self._transport.add(spout, SetActive(self._is_reading, self._orders))
 
     def _suspend_for(self, lost: Collection[TaskId]) -> None:
-        self._sweep, self._holds_flushed = None, 0
+        self._barrier, self._holds_flushed = None, 0
         for task in lost:
             self._inbox.forget(task)
         if self.transactions:
@@ -232,7 +232,7 @@ class Coordinator:
         for spout in self._spouts:
             if spout.component in upstream:
                 self._acker.retire(spout)
-                self._post.add(spout, Suspend())
+                self._transport.add(spout, Suspend())
 
     def _switch(self) -> None:
         change, self._rebalance, self._rebalance_by = self._rebalance, None, NEVER
@@ -240,13 +240,13 @@ class Coordinator:
         self._suspend_for([task for task in self._graph.tasks if task.component in change.leaving])
         self._graph = graph = change.graph
         self._spouts = _spouts_of(graph)
-        self.roster.rebalance(change)
+        self.task_table.rebalance(change)
         self._host.publish(Rebalanced(graph))
         if self.transactions is None:
             self._inbox.resize(graph)
             return
-        self._inbox = Inbox(graph, COORDINATOR.component, self._post)
-        self.transactions.recast(graph, graph.code[COORDINATOR.component].cast)
+        self._inbox = Inbox(graph, COORDINATOR.component, self._transport)
+        self.transactions.set_roles(graph, graph.code[COORDINATOR.component].roles)
 
     def _tend_transactions(self) -> float:
         if self.transactions is None:
@@ -260,11 +260,11 @@ class Coordinator:
             return NEVER
 
     def _dispatch(self, sender: TaskId, message: Message) -> None:
-        member = self.roster.members[sender]
+        member = self.task_table.members[sender]
         match message:
             case Acks():
                 self._acker.apply(message, sender.component)
-            case Data() | Mark():
+            case Data() | EndMarker():
                 self._inbox.add(sender, message)
             case Counts():
                 member.counts.update(message.added)
@@ -278,8 +278,8 @@ class Coordinator:
                 self._acker.urgent |= message.waiting
             case Positions():
                 self.positions[sender.component].update(message.positions)
-            case Swept():
-                self._passed(message.sweep, sender)
+            case BarrierPassed():
+                self._passed(message.barrier, sender)
             case Notice():
                 self._host.publish(message)
             case Broken():
@@ -290,14 +290,14 @@ class Coordinator:
                 self.transactions.on_message(sender, message)
 
     def _resume(self) -> None:
-        self._resumed_epoch = self.roster.epoch
-        locations = {task: member.location for task, member in self.roster.members.items()}
-        for task, member in self.roster.members.items():
+        self._resumed_epoch = self.task_table.epoch
+        locations = {task: member.location for task, member in self.task_table.members.items()}
+        for task, member in self.task_table.members.items():
             if task not in self._spouts:
-                self._post.add(task, Resume(locations))
+                self._transport.add(task, Resume(locations))
                 continue
             slot = self._acker.slot_for(task)
-            self._post.add(task, Resume(locations, slot, member.exhausted))
+            self._transport.add(task, Resume(locations, slot, member.exhausted))
         self._announce_activity()
         if self.transactions:
             self.transactions.resume()
@@ -305,10 +305,10 @@ class Coordinator:
     def _collect(self) -> None:
         while taken := self._inbox.take(lambda _: not self._host.is_backed_up()):
             message = taken[1]
-            if isinstance(message, Mark):
+            if isinstance(message, EndMarker):
                 self._passed(message.scope, message.channel)
                 if self.transactions:
-                    self.transactions.on_mark(message.channel, message.scope)
+                    self.transactions.on_end_marker(message.channel, message.scope)
                 continue
             label = self._graph.edges[message.channel].collected_as
             assert label is not None
@@ -318,25 +318,25 @@ class Coordinator:
                 self._host.publish(Output(label, [message.payload]))
                 self._outputs += 1
             self._inbox.measure(message.channel, message.rows, NO_WORK)
-            self._ledger.close_edge(message.tag, message.edge_id)
-        if self._ledger:
-            self._receipts.append((self._outputs, self._ledger.report()))
+            self._ack_buffer.close_edge(message.tag, message.edge_id)
+        if self._ack_buffer:
+            self._receipts.append((self._outputs, self._ack_buffer.report()))
         while self._receipts and self._receipts[0][0] <= self._outputs - self._host.undelivered():
             self._acker.apply(self._receipts.popleft()[1], COORDINATOR.component)
 
     def _tell_spouts(self) -> None:
-        for spout, news in self._acker.take_settled().items():
-            for settled in news:
-                self._post.add(spout, settled)
+        for spout, events in self._acker.take_settled().items():
+            for settled in events:
+                self._transport.add(spout, settled)
 
-    def _next_sweep(self) -> Purpose | None:
+    def _next_barrier(self) -> Purpose | None:
         is_closing = self.is_rebalancing or self.status is Status.STOPPING
         if self.transactions:
             if self.transactions.is_settled and is_closing:
                 return Purpose.STOP
             is_done = self.transactions.is_settled and self.transactions.has_ended
             return Purpose.FINISH if is_done and self.status is Status.RUNNING else None
-        reported = [self.roster.members[spout].state for spout in self._spouts]
+        reported = [self.task_table.members[spout].state for spout in self._spouts]
         states = [s for s in reported if s and s.orders == self._orders]
         if len(states) == len(reported) and all(state.settled for state in states):
             if is_closing:
@@ -349,29 +349,29 @@ class Coordinator:
             return Purpose.FLUSH
         return None
 
-    def _start_sweep(self, purpose: Purpose) -> None:
-        self._sweeps += 1
+    def _start_barrier(self, purpose: Purpose) -> None:
+        self._barriers += 1
         only = self._rebalance.leaving if self._rebalance and purpose is Purpose.STOP else None
-        sweep = Sweep(self._sweeps, purpose, only)
+        barrier = Barrier(self._barriers, purpose, only)
         # Settled transactions leave nothing in any channel, so each stage is told directly.
         collected = {} if self.transactions else self._graph.inputs_of(COORDINATOR.component)
-        self._sweep = _SweepUnderWay(sweep, {*self.roster.members, *collected})
-        for first in self.roster.members if self.transactions else self._spouts:
-            self._post.add(first, sweep)
+        self._barrier = _BarrierUnderWay(barrier, {*self.task_table.members, *collected})
+        for first in self.task_table.members if self.transactions else self._spouts:
+            self._transport.add(first, barrier)
 
-    def _passed(self, sweep: object, place: TaskId | int) -> None:
-        under_way = self._sweep
-        if under_way is None or under_way.sweep != sweep:
+    def _passed(self, barrier: object, place: TaskId | int) -> None:
+        under_way = self._barrier
+        if under_way is None or under_way.barrier != barrier:
             return
         under_way.remaining.discard(place)
         if under_way.remaining:
             return
-        self._sweep = None
-        if under_way.sweep.only is not None:
+        self._barrier = None
+        if under_way.barrier.only is not None:
             self._switch()
-        elif under_way.sweep.purpose is Purpose.STOP:
+        elif under_way.barrier.purpose is Purpose.STOP:
             self._set_status(Status.STOPPED)
-        elif under_way.sweep.purpose is Purpose.FINISH and self.status is Status.RUNNING:
+        elif under_way.barrier.purpose is Purpose.FINISH and self.status is Status.RUNNING:
             self._set_status(Status.DRAINED)
 
     def _set_status(self, status: Status, error: TopologyError | None = None) -> None:

@@ -70,7 +70,7 @@ class CoordinatorHost(Host, Protocol):
         """Tell whoever runs the topology."""
 
     def undelivered(self) -> int:
-        """How many of the latest `Output` and `Deposit` events would die with the coordinator.
+        """How many of the latest `Output` and `PreCommit` events would die with the coordinator.
 
         The host wakes it when they become fewer.
         """

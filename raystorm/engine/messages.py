@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, Self
 import pyarrow as pa
 
 from raystorm.data.batches import Indices
-from raystorm.engine.lineage import Trees
+from raystorm.engine.acking.lineage import Trees
 from raystorm.errors import TopologyError
 from raystorm.topology.graph import Graph, TaskId
 
@@ -51,7 +51,7 @@ class Data(Message):
 
 
 @dataclass(slots=True)
-class Mark(Message):
+class EndMarker(Message):
     """This sender has no more data for `scope` on this channel."""
 
     channel: int
@@ -80,7 +80,7 @@ class Peer:
 
 
 @dataclass(slots=True)
-class Wire(Message):
+class RoutingTable(Message):
     """The routing table. Every death of a task, and every rebalance, starts a new epoch."""
 
     epoch: int
@@ -118,7 +118,7 @@ class Purpose(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Sweep(Message):
+class Barrier(Message):
     """Passes through the graph behind all data, as the scope of a mark."""
 
     number: int
@@ -184,8 +184,8 @@ class Positions(Message):
 
 
 @dataclass(slots=True)
-class Swept(Message):
-    sweep: Sweep
+class BarrierPassed(Message):
+    barrier: Barrier
 
 
 @dataclass(slots=True)
@@ -243,15 +243,15 @@ class Output:
 
 
 @dataclass(slots=True)
-class Deposit:
-    """The collected rows of the transaction that is about to commit. See `Escrow`."""
+class PreCommit:
+    """The collected rows of the transaction that is about to commit. See `PendingOutput`."""
 
     txid: int
     outputs: Sequence[Output]
 
 
 @dataclass(slots=True)
-class Release:
+class OutputCommitted:
     committed_txid: int
 
 
@@ -262,4 +262,4 @@ class Rebalanced:
     graph: Graph
 
 
-Event = StatusChanged | Output | Deposit | Release | Notice | Rebalanced
+Event = StatusChanged | Output | PreCommit | OutputCommitted | Notice | Rebalanced

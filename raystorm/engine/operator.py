@@ -10,12 +10,12 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.rows import Origin
 from raystorm.data.schema import Schema
+from raystorm.engine.acking.ack_buffer import AckBuffer
 from raystorm.engine.host import NEVER, Host
-from raystorm.engine.ledger import Ledger
 from raystorm.engine.messages import Message, Notice, Tag
-from raystorm.engine.post import Post
-from raystorm.engine.router import Router
-from raystorm.engine.speed import Stopwatch
+from raystorm.engine.transport.links import Transport
+from raystorm.engine.transport.router import Router
+from raystorm.engine.transport.throughput import Stopwatch
 from raystorm.topology.context import Context
 from raystorm.topology.graph import COORDINATOR, Component, Graph, TaskId
 
@@ -43,16 +43,16 @@ class Input:
 
 
 @dataclass
-class Ports:
+class TaskContext:
     """What a task lends to its operator."""
 
     host: Host
     graph: Graph
-    task: TaskId
+    task_id: TaskId
     context: Context
-    post: Post
+    transport: Transport
     router: Router
-    ledger: Ledger
+    ack_buffer: AckBuffer
     counts: Counter[str]
     stopwatch: Stopwatch
     #: The shortest timeout of the batch code that the task runs, or 0 if it runs none.
@@ -64,22 +64,22 @@ class Ports:
 
     @property
     def component(self) -> Component:
-        return self.graph.components[self.task.component]
+        return self.graph.components[self.task_id.component]
 
     def emit(
         self, stream: str, batch: pa.RecordBatch, tag: Tag, tasks: Indices | None = None
     ) -> None:
         self.counts["emitted"] += batch.num_rows
-        self.host.saw_output(self.task, stream, batch)
+        self.host.saw_output(self.task_id, stream, batch)
         self.router.emit(stream, batch, tag, tasks)
 
     def note_read(self, source: str, batch: pa.RecordBatch) -> None:
         """A source inside this task has read these rows."""
         self.counts["read"] += batch.num_rows
-        self.host.saw_output(self.task, source, batch)
+        self.host.saw_output(self.task_id, source, batch)
 
     def tell_coordinator(self, message: Message) -> None:
-        self.post.add(COORDINATOR, message)
+        self.transport.add(COORDINATOR, message)
 
     def may_notify(self) -> bool:
         """A storm of errors is counted in full, but shown only now and then."""
@@ -89,7 +89,7 @@ class Ports:
         """Show something to whoever runs the topology, at once. Any thread may call this."""
         if self.may_notify():
             self._quiet_until = self.host.now() + _NOTICE_INTERVAL_S
-            self.post.send_now(COORDINATOR, Notice(self.task, text))
+            self.transport.send_now(COORDINATOR, Notice(self.task_id, text))
 
 
 class Operator:
@@ -105,7 +105,7 @@ class Operator:
     def on_data(self, channel: int, given: Input, edge_id: int) -> None:
         raise NotImplementedError
 
-    def on_mark(self, channel: int, scope: Hashable) -> None:
+    def on_end_marker(self, channel: int, scope: Hashable) -> None:
         """Every sender on the channel has marked this scope."""
         raise NotImplementedError
 

@@ -7,33 +7,33 @@ import pyarrow as pa
 
 from raystorm.data import batches
 from raystorm.data.rows import Origin
-from raystorm.engine.bolt import BoltOperator
-from raystorm.engine.calls import Answers, Request
-from raystorm.engine.failures import BrokenTaskError, fatal_error
+from raystorm.engine.acking.ack_buffer import AckBuffer
+from raystorm.engine.acking.bolt import BoltOperator
+from raystorm.engine.acking.spout import SpoutOperator
+from raystorm.engine.drpc.protocol import Answers, Request
 from raystorm.engine.host import NEVER, Handle, Host
-from raystorm.engine.inbox import Inbox
-from raystorm.engine.joining import join
-from raystorm.engine.ledger import Ledger
 from raystorm.engine.messages import (
     Broken,
     Counts,
     Credit,
     Data,
+    EndMarker,
     Envelope,
     Fatal,
-    Mark,
     Message,
     Peer,
     Ready,
     Resume,
+    RoutingTable,
     Tag,
-    Wire,
 )
-from raystorm.engine.operator import Input, Operator, Ports
-from raystorm.engine.post import GapError, Post
-from raystorm.engine.router import Router
-from raystorm.engine.speed import Lap, Stopwatch
-from raystorm.engine.spout import SpoutOperator
+from raystorm.engine.operator import Input, Operator, TaskContext
+from raystorm.engine.transport.coalescing import join
+from raystorm.engine.transport.inbox import Inbox
+from raystorm.engine.transport.links import GapError, Transport
+from raystorm.engine.transport.router import Router
+from raystorm.engine.transport.throughput import Lap, Stopwatch
+from raystorm.engine.user_code.failures import BrokenTaskError, fatal_error
 from raystorm.topology.components import BatchBolt, Bolt
 from raystorm.topology.context import Context
 from raystorm.topology.graph import COORDINATOR, Graph, TaskId
@@ -51,21 +51,21 @@ class Task:
         self,
         host: Host,
         graph: Graph,
-        task: TaskId,
+        task_id: TaskId,
         incarnation: int,
         code: Any,
         coordinator: Handle,
     ) -> None:
         self._host = host
         self.code = code
-        post, ledger = Post(host, task, incarnation), Ledger(host.seed)
-        post.rewire({COORDINATOR: Peer(0, coordinator)})
+        transport, ack_buffer = Transport(host, task_id, incarnation), AckBuffer(host.seed)
+        transport.set_peers({COORDINATOR: Peer(0, coordinator)})
         counts: Counter[str] = Counter()
         self._task_counts = {name: len(c.tasks) for name, c in graph.components.items()}
         context = Context(
             topology=graph.name,
-            component=task.component,
-            task_index=task.number,
+            component=task_id.component,
+            task_index=task_id.number,
             task_counts=self._task_counts,
             restarts=incarnation,
             config=graph.settings.config,
@@ -73,12 +73,21 @@ class Task:
             space=graph.space,
             _counts=counts,
         )
-        router = Router(graph, task, post, ledger)
-        stopwatch, timeout_s = Stopwatch(host.now, router), _batch_timeout_s(graph, task, code)
-        self.ports = Ports(
-            host, graph, task, context, post, router, ledger, counts, stopwatch, timeout_s
+        router = Router(graph, task_id, transport, ack_buffer)
+        stopwatch, timeout_s = Stopwatch(host.now, router), _batch_timeout_s(graph, task_id, code)
+        self.task = TaskContext(
+            host,
+            graph,
+            task_id,
+            context,
+            transport,
+            router,
+            ack_buffer,
+            counts,
+            stopwatch,
+            timeout_s,
         )
-        self._inbox = Inbox(graph, task.component, post, timeout_s)
+        self._inbox = Inbox(graph, task_id.component, transport, timeout_s)
         self._operator = Operator()
         self._started = self._halted = False
         self._acks_due = self._counts_due = -NEVER
@@ -91,7 +100,7 @@ class Task:
         if self._halted:
             return
         try:
-            for message in self.ports.post.open(envelope):
+            for message in self.task.transport.open(envelope):
                 self._dispatch(envelope.sender, message)
         except GapError as gap:
             self._halt(Broken(str(gap)))
@@ -101,13 +110,13 @@ class Task:
     def request(self, request: Request) -> None:
         """A DRPC call, from outside the topology."""
         if self._started and not self._halted:
-            self._operator.on_message(self.ports.task, request)
+            self._operator.on_message(self.task.task_id, request)
         else:
             request.reply(Answers(interrupted=True))
 
     def probe(self, handle: Handle) -> None:
         """A call to this handle failed."""
-        self.ports.post.probe(handle)
+        self.task.transport.probe(handle)
 
     def watch(self) -> None:
         if self._started:
@@ -121,48 +130,48 @@ class Task:
                 due = min(self._work(), self._report())
         except Exception as error:
             self._halt_on(error)
-        self.ports.post.flush()
+        self.task.transport.flush()
         return due
 
     def _dispatch(self, sender: TaskId, message: Message) -> None:
-        ports = self.ports
+        task = self.task
         match message:
-            case Data() | Mark():
+            case Data() | EndMarker():
                 self._inbox.add(sender, message)
                 return
             case Credit():
-                ports.router.credit(sender, message)
+                task.router.add_credit(sender, message)
                 return
-            case Wire():
-                self._rewire(message)
+            case RoutingTable():
+                self._set_peers(message)
             case Resume():
-                ports.router.locate(message.locations)
+                task.router.locate(message.locations)
         self._operator.on_message(sender, message)
-        self._inbox.forget_marks(self._operator.is_stale)
+        self._inbox.forget_end_markers(self._operator.is_stale)
 
-    def _rewire(self, wire: Wire) -> None:
-        ports = self.ports
-        removed = ports.post.keep_only({COORDINATOR, *wire.peers})
-        task_counts = Counter(task.component for task in wire.peers)
+    def _set_peers(self, wire: RoutingTable) -> None:
+        task = self.task
+        removed = task.transport.keep_only({COORDINATOR, *wire.peers})
+        task_counts = Counter(task_id.component for task_id in wire.peers)
         if task_counts != self._task_counts:
             self._task_counts.update(task_counts)
-            ports.graph = ports.graph.resized(task_counts)
-            ports.router.resize(ports.graph)
-            self._inbox.resize(ports.graph)
-        for replaced in removed + ports.post.rewire(wire.peers):
-            ports.router.forget(replaced)
+            task.graph = task.graph.resized(task_counts)
+            task.router.resize(task.graph)
+            self._inbox.resize(task.graph)
+        for replaced in removed + task.transport.set_peers(wire.peers):
+            task.router.forget(replaced)
             self._inbox.forget(replaced)
         if not self._started:
-            self._operator = _operator_for(ports, self.code)
+            self._operator = _operator_for(task, self.code)
             self._operator.start()
             self._started = True
-        ports.tell_coordinator(Ready(wire.epoch, self._host.location))
-        for envelope in ports.post.take_early():
+        task.tell_coordinator(Ready(wire.epoch, self._host.location))
+        for envelope in task.transport.take_early():
             self.receive(envelope)
 
     def _work(self) -> float:
-        operator, router, now = self._operator, self.ports.router, self._host.now
-        started, stopwatch = now(), self.ports.stopwatch
+        operator, router, now = self._operator, self.task.router, self._host.now
+        started, stopwatch = now(), self.task.stopwatch
         stopwatch.resume()
         router.flush()
         due = operator.poll()
@@ -187,17 +196,17 @@ class Task:
         self._busy_s += now() - started
         return due
 
-    def _process(self, sender: TaskId, message: Data | Mark) -> None:
-        if isinstance(message, Mark):
-            self._operator.on_mark(message.channel, message.scope)
+    def _process(self, sender: TaskId, message: Data | EndMarker) -> None:
+        if isinstance(message, EndMarker):
+            self._operator.on_end_marker(message.channel, message.scope)
             return
         messages = [message, *self._inbox.take_followers(sender, message)]
         # Credit goes back first, so that the sender refills while this batch is processed.
-        self.ports.stopwatch.pause()
-        self.ports.post.flush()
-        self.ports.stopwatch.resume()
-        channel, edge = message.channel, self.ports.graph.edges[message.channel]
-        rows, lap = self._timing.get(channel) or (0, self.ports.stopwatch.start())
+        self.task.stopwatch.pause()
+        self.task.transport.flush()
+        self.task.stopwatch.resume()
+        channel, edge = message.channel, self.task.graph.edges[message.channel]
+        rows, lap = self._timing.get(channel) or (0, self.task.stopwatch.start())
         batch, tag, edge_id = self._unpack(messages, edge.schema.arrow)
         self._timing[channel] = rows + batch.num_rows, lap
         origin = Origin(*(edge.stands_for or (edge.source, edge.stream)), sender.number)
@@ -210,27 +219,27 @@ class Task:
             return *parts[0], messages[0].edge_id
         batch, tag = join(parts)
         for data in messages:
-            self.ports.ledger.close_edge(data.tag, data.edge_id)
-        return batch, tag, self.ports.ledger.open_edge(tag)
+            self.task.ack_buffer.close_edge(data.tag, data.edge_id)
+        return batch, tag, self.task.ack_buffer.open_edge(tag)
 
     def _report(self) -> float:
         """Acks and counters ride with anything else that goes to the coordinator."""
-        ports, now = self.ports, self._host.now()
-        post, ledger = ports.post, ports.ledger
-        riding = post.has_mail_for(COORDINATOR)
-        if ledger and (riding or ledger.urgent or now >= self._acks_due):
-            post.add_first(COORDINATOR, ledger.report())
+        task, now = self.task, self._host.now()
+        transport, ack_buffer = task.transport, task.ack_buffer
+        riding = transport.has_mail_for(COORDINATOR)
+        if ack_buffer and (riding or ack_buffer.urgent or now >= self._acks_due):
+            transport.add_first(COORDINATOR, ack_buffer.report())
             self._acks_due = now + ACK_INTERVAL_S * self._host.patience
-        elif ledger:
+        elif ack_buffer:
             return self._acks_due
-        ports.gauges["queued"] = self._inbox.queued_rows
-        counts, gauges = current = ports.counts.copy(), dict(ports.gauges)
+        task.gauges["queued"] = self._inbox.queued_rows
+        counts, gauges = current = task.counts.copy(), dict(task.gauges)
         changed = current != self._reported
         if changed and (riding or now >= self._counts_due):
             added = {**(counts - self._reported[0]), "busy_s": self._busy_s}
-            if ports.complete_s:
-                added["complete_s"], ports.complete_s = ports.complete_s, 0.0
-            post.add_first(COORDINATOR, Counts(added, gauges))
+            if task.complete_s:
+                added["complete_s"], task.complete_s = task.complete_s, 0.0
+            transport.add_first(COORDINATOR, Counts(added, gauges))
             self._reported, self._busy_s, changed = current, 0.0, False
             self._counts_due = now + _COUNTS_INTERVAL_S * self._host.patience
         return self._counts_due if changed else NEVER
@@ -239,25 +248,25 @@ class Task:
         if isinstance(error, BrokenTaskError):
             self._halt(Broken(str(error)))
             return
-        name = self.ports.task.component
-        self._halt(Fatal(fatal_error(f"task {self.ports.task} failed:", name, error)))
+        name = self.task.task_id.component
+        self._halt(Fatal(fatal_error(f"task {self.task.task_id} failed:", name, error)))
 
     def _halt(self, why: Fatal | Broken) -> None:
         """Do nothing more. Above all, ack nothing of the work that was cut short."""
         self._halted = True
-        self.ports.post.add(COORDINATOR, Counts(self.ports.counts - self._reported[0], {}))
-        self.ports.post.add(COORDINATOR, why)
+        self.task.transport.add(COORDINATOR, Counts(self.task.counts - self._reported[0], {}))
+        self.task.transport.add(COORDINATOR, why)
 
 
-def _batch_timeout_s(graph: Graph, task: TaskId, code: Any) -> float:
-    own = [graph.components[task.component].options] if isinstance(code, BatchBolt) else []
+def _batch_timeout_s(graph: Graph, task_id: TaskId, code: Any) -> float:
+    own = [graph.components[task_id.component].options] if isinstance(code, BatchBolt) else []
     return min(map(graph.timeout_s, getattr(code, "batch_options", own)), default=0.0)
 
 
-def _operator_for(ports: Ports, code: Any) -> Operator:
+def _operator_for(task: TaskContext, code: Any) -> Operator:
     if isinstance(code, Bolt):
-        return BoltOperator(ports, code)
+        return BoltOperator(task, code)
     if hasattr(code, "make_operator"):
-        operator: Operator = code.make_operator(ports)
+        operator: Operator = code.make_operator(task)
         return operator
-    return SpoutOperator(ports, code)
+    return SpoutOperator(task, code)

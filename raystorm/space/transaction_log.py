@@ -25,7 +25,7 @@ class Progress:
     #: For each sealed transaction after that one: by source and partition, its end and its rows.
     logged: list[dict[str, dict[str, Any]]]
     #: The time that each of those was given, if any.
-    moments: list[Any]
+    snapshots: list[Any]
 
 
 class _Fence(NamedTuple):
@@ -61,8 +61,8 @@ class TopologyRecords:
         positions = self._by_partition(layout.positions_bucket(self.topology))
         found = self.records.scan(self.bucket, *layout.prefix_range(layout.RANGES))
         logged = [json.loads(record) for _, record in found]
-        moments = [each.pop(_MOMENT, None) for each in logged]
-        return Progress(self.committed_txid(), positions, logged, moments)
+        snapshots = [each.pop(_MOMENT, None) for each in logged]
+        return Progress(self.committed_txid(), positions, logged, snapshots)
 
     def time(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         """What the last commit said of time, and of each partition's by source."""
@@ -168,8 +168,8 @@ class LogWriter(TopologyRecords):
         self._write(changes, durable=True)
         return attempt, progress
 
-    def record(self, txid: int, ranges: Mapping[str, Any], moment: Any, *, durable: bool) -> None:
-        record = json.dumps({**ranges, _MOMENT: moment}).encode()
+    def record(self, txid: int, ranges: Mapping[str, Any], snapshot: Any, *, durable: bool) -> None:
+        record = json.dumps({**ranges, _MOMENT: snapshot}).encode()
         self._write([Put(self.bucket, _ranges_key(txid), record)], durable)
 
     def time_changes(

@@ -10,8 +10,14 @@ import pyarrow as pa
 from raystorm.data.batches import decode
 from raystorm.data.rows import Row
 from raystorm.data.schema import Schema
-from raystorm.engine.calls import Answers, Request, encode_arguments, find_function, pack_arguments
 from raystorm.engine.counters import Counters
+from raystorm.engine.drpc.protocol import (
+    Answers,
+    Request,
+    encode_arguments,
+    find_function,
+    pack_arguments,
+)
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Event, Notice, Output, Status, StatusChanged
 from raystorm.engine.task import Task
@@ -139,7 +145,7 @@ class Simulation:
         coordinator.rebalance(self._world.graph.rebalanced({**(tasks or {}), **named}))
         self._world.hosts[COORDINATOR].wake()
         self._run_until(
-            lambda: coordinator.is_wired and not coordinator.is_rebalancing, 600.0, "rebalance"
+            lambda: coordinator.is_connected and not coordinator.is_rebalancing, 600.0, "rebalance"
         )
 
     def kill(self, component: str, index: int = 0) -> None:
@@ -202,14 +208,14 @@ class Simulation:
         payload = encode_arguments(function, [pack_arguments(name, function, *c) for c in calls])
         replies: list[Answers] = []
 
-        def is_wired() -> bool:
+        def is_connected() -> bool:
             if world.coordinator.is_over:
                 raise CallStoppedError
             host = world.coordinator.handle_of(name)
             return host is not None and host.alive
 
         while not replies or replies[0].interrupted:
-            self._run_until(is_wired, 600.0, "recover")
+            self._run_until(is_connected, 600.0, "recover")
             host, replies = world.coordinator.handle_of(name), []
             assert host is not None
             host.node.request(Request(name, payload, NEVER, replies.append))

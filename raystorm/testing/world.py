@@ -11,10 +11,10 @@ from itertools import count
 import pyarrow as pa
 
 from raystorm.engine.coordinator import Coordinator
-from raystorm.engine.escrow import Escrow
 from raystorm.engine.host import NEVER, Handle
 from raystorm.engine.messages import Envelope, Event, Rebalanced
 from raystorm.engine.task import Task
+from raystorm.engine.transactions.pending_output import PendingOutput
 from raystorm.topology.declaring import fresh_copy
 from raystorm.topology.graph import COORDINATOR, Graph, TaskId
 
@@ -63,7 +63,7 @@ class World:
         self.on_event, self.on_output, self.on_error = on_event, on_output, on_error
         self.now = 0.0
         self.run_id = secrets.token_hex(8)
-        self._escrow = Escrow()
+        self._pending_output = PendingOutput()
         self.hosts: dict[TaskId, SimulatedHost] = {}
         self._agenda: list[tuple[float, float, int, Callable[[], None]]] = []
         self._order = count()
@@ -101,7 +101,7 @@ class World:
         self.schedule(self.now + self.delay(), notice)
 
     def hear(self, event: Event) -> None:
-        for heard in self._escrow.pass_on(event):
+        for heard in self._pending_output.pass_on(event):
             self.on_event(heard)
 
     def delay(self) -> float:

@@ -1,10 +1,6 @@
 """Trident: streams that are processed in transactions, with exactly-once state and live queries."""
 
-from raystorm.state.custom import State
-from raystorm.state.lookups import Lookup, SqlLookup, TableLookup
-from raystorm.state.maps import BackingMap, SpaceMap
-from raystorm.trident.aggregating import GroupedStream
-from raystorm.trident.aggregators import (
+from raystorm.operators.aggregators import (
     Aggregator,
     Combiner,
     Count,
@@ -15,13 +11,17 @@ from raystorm.trident.aggregators import (
     Reducer,
     Sum,
 )
+from raystorm.operators.batch_spout import END, BatchSpout
+from raystorm.operators.windows.keyed_functions import KeyedFunction, KeyState
+from raystorm.operators.windows.kinds import Counted, Interval, Session, Sliding, Tumbling
+from raystorm.state.custom import State
+from raystorm.state.lookups import Lookup, SqlLookup, TableLookup
+from raystorm.state.maps import BackingMap, SpaceMap
+from raystorm.trident.aggregating import GroupedStream
 from raystorm.trident.persisting import StateHandle
-from raystorm.trident.sources import END, BatchSpout
 from raystorm.trident.streams import Stream, TimedStream
 from raystorm.trident.topology import Topology
-from raystorm.trident.windows.building import WindowedStream
-from raystorm.trident.windows.keyed_functions import KeyedFunction, KeyState
-from raystorm.trident.windows.kinds import Counted, Interval, Session, Sliding, Tumbling
+from raystorm.trident.windowing import WindowedStream
 
 __all__ = [
     "END",

@@ -6,21 +6,20 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError
+from raystorm.operators.aggregate import AggregateRows, Combine, Complete
+from raystorm.operators.base import Step
+from raystorm.operators.persist import PersistPartials, PersistRows
+from raystorm.operators.reshape import FirstN
+from raystorm.operators.windows.kinds import Seconds, Window
 from raystorm.space.state_reader import DEFAULT_CACHE_BYTES
 from raystorm.state.maps import BackingMap, Kind, MapState, SpaceMap
 from raystorm.topology.functions import default_name
 from raystorm.topology.naming import blaming
 from raystorm.topology.settings import OnError, Options
-from raystorm.trident import persisting, schemas
+from raystorm.trident import persisting, schemas, windowing
 from raystorm.trident.lowering import lowered
 from raystorm.trident.persisting import StateHandle
-from raystorm.trident.steps.aggregate import AggregateRows, Combine, Complete
-from raystorm.trident.steps.base import Step
-from raystorm.trident.steps.persist import PersistPartials, PersistRows
-from raystorm.trident.steps.reshape import FirstN
-from raystorm.trident.windows import building
-from raystorm.trident.windows.building import TimedKeywords, WindowedStream
-from raystorm.trident.windows.kinds import Seconds, Window
+from raystorm.trident.windowing import TimedKeywords, WindowedStream
 
 if TYPE_CHECKING:
     from raystorm.trident.streams import Stream
@@ -62,7 +61,7 @@ class GroupedStream:
         name = options.get("name") or default_name(function)
         with blaming(f"process({name})"):
             calls = Options(on_error=on_error, transient=transient)
-            return building.process(
+            return windowing.process(
                 self.stream, self.keys, function, name, (emits, keeps), expire_s, calls, options
             )
 

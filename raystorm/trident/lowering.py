@@ -13,9 +13,9 @@ from raystorm.data.groups import Groups
 from raystorm.data.nullable import optional
 from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
+from raystorm.operators.aggregators import Aggregator, BuiltIn, Combiner, Reducer
+from raystorm.operators.row_folds import GroupedRows
 from raystorm.trident import schemas
-from raystorm.trident.aggregators import Aggregator, BuiltIn, Combiner, Reducer
-from raystorm.trident.steps.row_folds import GroupedRows
 
 if TYPE_CHECKING:
     from raystorm.trident.streams import Stream

@@ -8,6 +8,16 @@ from raystorm.data.batches import converts_losslessly
 from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError
+from raystorm.operators.base import Step
+from raystorm.operators.persist import KeptAggregate, PartitionPersist
+from raystorm.operators.query import (
+    BatchStateFunction,
+    QueryAggregate,
+    QueryLookup,
+    QueryState,
+    StateFunction,
+)
+from raystorm.operators.source import Read
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
 from raystorm.state.maps import Kind, check_kind
@@ -15,16 +25,6 @@ from raystorm.topology import checks
 from raystorm.topology.functions import declaration_of, default_name, is_async_callable
 from raystorm.topology.settings import Options
 from raystorm.trident import schemas
-from raystorm.trident.steps.base import Step
-from raystorm.trident.steps.persist import KeptAggregate, PartitionPersist
-from raystorm.trident.steps.query import (
-    BatchStateFunction,
-    QueryAggregate,
-    QueryLookup,
-    QueryState,
-    StateFunction,
-)
-from raystorm.trident.steps.source import Read
 
 if TYPE_CHECKING:
     from raystorm.trident.streams import Stream

@@ -12,18 +12,18 @@ from raystorm.connectors.files.journal import Journal
 from raystorm.connectors.files.sink import FileSink
 from raystorm.connectors.files.writing import Draft
 from raystorm.data.schema import Schema
-from raystorm.engine.attempts import insist
 from raystorm.engine.host import NEVER
-from raystorm.engine.messages import Message, Sweep
-from raystorm.engine.transaction_messages import Begin, Transaction
+from raystorm.engine.messages import Barrier, Message
+from raystorm.engine.transactions.protocol import Begin, Transaction
+from raystorm.engine.user_code.retry import retry
 from raystorm.errors import DefinitionError
+from raystorm.operators.base import StepContext
+from raystorm.operators.persist import Persisting
+from raystorm.operators.scopes import Scope
 from raystorm.space.state_layout import StateDescription
 from raystorm.topology.functions import default_name
 from raystorm.topology.naming import blaming
 from raystorm.trident.persisting import check_guarantee
-from raystorm.trident.scopes import Scope
-from raystorm.trident.steps.base import Site
-from raystorm.trident.steps.persist import Persisting
 from raystorm.trident.streams import Stream
 
 # How soon to look again for the commit of rows that are due.
@@ -78,10 +78,10 @@ class _WriteFiles(Persisting):
     def description(self) -> StateDescription:
         return StateDescription(None, "rows on their way to files")
 
-    def open(self, site: Site) -> None:
-        super().open(site)
-        insist(site.ports, f"open of {site.name!r}", self.sink.writer.check_folder)
-        self._journal = Journal(site.context, self.sink.writer)
+    def open(self, context: StepContext) -> None:
+        super().open(context)
+        retry(context.task, f"open of {context.name!r}", self.sink.writer.check_folder)
+        self._journal = Journal(context.user, self.sink.writer)
         self._fence = b""
         self._staged: deque[_Staged] = deque()
         self._staged_bytes = 0
@@ -92,7 +92,7 @@ class _WriteFiles(Persisting):
         if isinstance(message, Begin):
             self._fence = message.fence
         # Only now is it settled what an earlier task or run committed, and a sweep is an end.
-        if isinstance(message, Sweep) or (isinstance(message, Begin) and self._may_inherit):
+        if isinstance(message, Barrier) or (isinstance(message, Begin) and self._may_inherit):
             self._may_inherit = False
             self._publish()
 
@@ -105,16 +105,16 @@ class _WriteFiles(Persisting):
         gathered: _Gathered = self.scopes.setdefault(scope, _Gathered())
         gathered.batches.append(batch)
         gathered.size_bytes += batch.nbytes
-        self.site.stage.hold(scope, batch.nbytes)
+        self.context.stage.hold(scope, batch.nbytes)
         if gathered.size_bytes >= self.sink.file_bytes:
             self._draft(scope, gathered)
 
     def finish(self, scope: Scope) -> None:
         assert isinstance(scope, Transaction)
         if (gathered := self.scopes.pop(scope, None)) is not None:
-            self.site.enter(scope)
+            self.context.enter(scope)
             self._stage(scope, gathered)
-        self.site.done(scope)
+        self.context.done(scope)
 
     def _stage(self, scope: Transaction, gathered: _Gathered) -> None:
         if gathered.drafts or gathered.size_bytes >= _WORTH_A_FILE * self.sink.file_bytes:
@@ -124,7 +124,7 @@ class _WriteFiles(Persisting):
         else:
             self._journal.stage(scope.txid, pa.Table.from_batches(gathered.batches), self._fence)
             size_bytes = gathered.size_bytes
-        due = self.site.ports.host.now() + self.sink.interval_s
+        due = self.context.task.host.now() + self.sink.interval_s
         self._staged.append(_Staged(scope.txid, due, size_bytes))
         self._staged_bytes += size_bytes
 
@@ -133,12 +133,12 @@ class _WriteFiles(Persisting):
             write = partial(
                 self._journal.draft, scope.txid, pa.Table.from_batches(gathered.batches)
             )
-            gathered.drafts += insist(self.site.ports, f"writing {self.site.name!r}", write)
-            self.site.stage.hold(scope, -gathered.size_bytes)
+            gathered.drafts += retry(self.context.task, f"writing {self.context.name!r}", write)
+            self.context.stage.hold(scope, -gathered.size_bytes)
             gathered.batches, gathered.size_bytes = [], 0
 
     def poll(self) -> float:
-        now = self.site.ports.host.now()
+        now = self.context.task.host.now()
         if now >= self._due():
             self._publish()
             self._not_before = now + _RECHECK_S
@@ -151,7 +151,7 @@ class _WriteFiles(Persisting):
         return max(self._not_before, -NEVER if is_full else self._staged[0].due)
 
     def _publish(self) -> None:
-        site = self.site
-        committed = insist(site.ports, f"writing {site.name!r}", self._journal.publish)
+        context = self.context
+        committed = retry(context.task, f"writing {context.name!r}", self._journal.publish)
         while self._staged and self._staged[0].txid <= committed:
             self._staged_bytes -= self._staged.popleft().size_bytes

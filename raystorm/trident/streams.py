@@ -8,6 +8,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 from raystorm.data.codecs import ListOf
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError
+from raystorm.operators.apply import Apply, Mode
+from raystorm.operators.base import Step, visible
+from raystorm.operators.reshape import Explode, How, Join, Pass, Project, Repartition
+from raystorm.operators.scopes import CALL
+from raystorm.operators.source import Read
+from raystorm.operators.windows.kinds import Interval, Seconds, Session, Sliding, Window
+from raystorm.operators.windows.stamping import Pick
+from raystorm.plan.logical import Node
 from raystorm.space import dead_letters
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
@@ -17,19 +25,10 @@ from raystorm.topology.functions import as_bolt, default_name
 from raystorm.topology.naming import blaming
 from raystorm.topology.reentry import Reentry
 from raystorm.topology.settings import OnError, OptionKeywords, Options
-from raystorm.trident import aggregating, persisting, schemas
+from raystorm.trident import aggregating, persisting, schemas, windowing
 from raystorm.trident.aggregating import GroupedStream
-from raystorm.trident.nodes import Node
 from raystorm.trident.persisting import PersistKeywords, StateHandle
-from raystorm.trident.scopes import CALL
-from raystorm.trident.steps.apply import Apply, Mode
-from raystorm.trident.steps.base import Step, visible
-from raystorm.trident.steps.reshape import Explode, How, Join, Pass, Project, Repartition
-from raystorm.trident.steps.source import Read
-from raystorm.trident.windows import building
-from raystorm.trident.windows.building import TimedKeywords, WindowedStream
-from raystorm.trident.windows.kinds import Interval, Seconds, Session, Sliding, Window
-from raystorm.trident.windows.stamping import Pick
+from raystorm.trident.windowing import TimedKeywords, WindowedStream
 
 if TYPE_CHECKING:
     from raystorm.connectors.database.upsert import Upsert
@@ -196,7 +195,7 @@ class Stream:
             other = other.project(*rest, **dict(zip(keys, theirs, strict=True)))
         if within is not None:
             with blaming("join"):
-                return building.join(self, other, keys, schema, how, within, options)
+                return windowing.join(self, other, keys, schema, how, within, options)
         for name in options.keys() - {"parallelism"}:
             raise DefinitionError(f"join: with no within=..., there is no option {name!r}")
         left, right = self.keyed_by(keys), other.keyed_by(keys)
@@ -249,7 +248,7 @@ class Stream:
         """
         self.check_fields("event_time", [field])
         with blaming("event_time"):
-            judged = building.stamped(
+            judged = windowing.stamped(
                 self,
                 field,
                 on_error,

@@ -6,6 +6,20 @@ from typing import Any, Unpack
 
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError
+from raystorm.operators.apply import Apply
+from raystorm.operators.base import visible
+from raystorm.operators.batch_spout import BatchSpout
+from raystorm.operators.drpc import Entry, Reply
+from raystorm.operators.persist import KeptAggregate, Persisting
+from raystorm.operators.reshape import Repartition
+from raystorm.operators.scopes import CALL
+from raystorm.operators.source import Read
+from raystorm.operators.windows.keyed_functions import Process
+from raystorm.plan import planner
+from raystorm.plan.clocks import timing_of
+from raystorm.plan.coordination import CoordinatorCode
+from raystorm.plan.logical import Node, Nodes
+from raystorm.plan.replanning import Replanner, roles_of
 from raystorm.space import dead_letters
 from raystorm.space.defaults import temporary_space
 from raystorm.space.space import Space
@@ -24,21 +38,7 @@ from raystorm.topology.settings import (
     from_keywords,
 )
 from raystorm.topology.sources import Source
-from raystorm.trident import planner
-from raystorm.trident.coordination import CoordinatorCode
-from raystorm.trident.nodes import Node, Nodes
-from raystorm.trident.replanning import Replanner, cast_of
-from raystorm.trident.scopes import CALL
-from raystorm.trident.sources import BatchSpout
-from raystorm.trident.steps.apply import Apply
-from raystorm.trident.steps.base import visible
-from raystorm.trident.steps.drpc import Entry, Reply
-from raystorm.trident.steps.persist import KeptAggregate, Persisting
-from raystorm.trident.steps.reshape import Repartition
-from raystorm.trident.steps.source import Read
 from raystorm.trident.streams import Stream
-from raystorm.trident.windows.clocks import timing_of
-from raystorm.trident.windows.keyed_functions import Process
 
 
 class Topology:
@@ -130,7 +130,7 @@ class Topology:
         if sources:
             TopologyRecords(space.records, self.name).continued(states, sources, space.location)
         coordinator = CoordinatorCode(
-            cast_of(planned, sources),
+            roles_of(planned, sources),
             {name: description.encode() for name, description in states.items()},
             frozenset(name for name, each in sources.items() if getattr(each, "bounded", True)),
             self._letters(nodes),

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from raystorm.data.rendering import json_value
 from raystorm.data.rows import Row
-from raystorm.engine.calls import find_function
+from raystorm.engine.drpc.protocol import find_function
 from raystorm.errors import (
     ArgumentError,
     CallBusyError,

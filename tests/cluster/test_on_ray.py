@@ -103,7 +103,7 @@ def test_a_task_whose_flush_hangs_is_replaced(caplog):
         auto_ack = False
 
         def prepare(self, context):
-            importlib.import_module("raystorm.engine.bolt")._HUNG_HOOK_S = 0
+            importlib.import_module("raystorm.engine.acking.bolt")._HUNG_HOOK_S = 0
             self.held = []
 
         def execute(self, row):

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import psycopg
 import pyarrow as pa
 import pytest
+from fickle import Fickle
 from servers import PASSWORD, free_port
-from test_file_sink import Fickle
 
 import raystorm as rs
 from raystorm import trident

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import raystorm as rs
 from raystorm.data import batches
-from raystorm.engine.emissions import Outlets
+from raystorm.engine.user_code.collector import Outlets
 from raystorm.testing import Simulation
 
 

@@ -91,7 +91,7 @@ def test_a_streams_reader_resumes_from_its_commit_though_the_coordinator_never_h
         stream = sim.space.stream("numbers")
         stream.write([1])
         sim.advance(1)
-        monkeypatch.setattr("raystorm.engine.spout.Positions", lambda _: Positions({}))
+        monkeypatch.setattr("raystorm.engine.acking.spout.Positions", lambda _: Positions({}))
         stream.write([2])
         sim.advance(1)
         sim.kill("numbers")

@@ -25,15 +25,15 @@ from raystorm_apps.analytics.store import LONGEST_FIELD, VIEW
 from raystorm_apps.reach.reading import read_ids
 
 import raystorm as rs
-from raystorm.connectors.encodings import Encoding
 from raystorm.connectors.files.csv_cells import CellError, Spelling
 from raystorm.connectors.files.csv_quotes import record_ends
+from raystorm.connectors.files.encodings import Encoding
 from raystorm.connectors.kafka.address import Address
 from raystorm.connectors.multilang.child import END, Child, ChildError, Launch
 from raystorm.data.json_text import json_objects
+from raystorm.operators.windows.times import BadTimeError, to_micros
 from raystorm.passwords import with_password_escaped, without_password
 from raystorm.testing import Simulation
-from raystorm.trident.windows.times import BadTimeError, to_micros
 from raystorm.web.arguments import ArgumentParser
 
 SCALE = int(os.environ.get("RAYSTORM_FUZZ", "1"))

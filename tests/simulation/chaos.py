@@ -8,19 +8,19 @@ from collections import Counter, deque
 from contextlib import suppress
 from functools import partial
 
-from raystorm.engine import windows
 from raystorm.engine.coordinator import Coordinator
 from raystorm.engine.messages import (
     Credit,
     Data,
-    Deposit,
     Notice,
     Output,
+    PreCommit,
     Rebalanced,
     Status,
     StatusChanged,
 )
 from raystorm.engine.task import Task
+from raystorm.engine.transport import credit
 from raystorm.errors import DefinitionError, TopologyError
 from raystorm.space.errors import SpaceUnavailableError
 from raystorm.space.records import GuardError
@@ -90,7 +90,7 @@ class Chaos(World):
 
     def has_reached(self, status):
         host = self.overseer
-        if status is Status.STOPPED and host._news:
+        if status is Status.STOPPED and host._events:
             return False  # a handle learns of the stop only after all that came before it
         return host.alive and host.node.status is status and not host.node.is_rebalancing
 
@@ -115,7 +115,7 @@ class Chaos(World):
         host.graph = graph = self.graph
         code = graph.code.get(COORDINATOR.component)
         host.node = Coordinator(host, graph, code, active=self.active, restarts=restarts)
-        host.node.roster.persists = True
+        host.node.task_table.persists = True
         if self.is_stopping:
             host.node.stop()
         host.wake()
@@ -137,7 +137,7 @@ class Chaos(World):
                 self.overseer.dismiss()
                 self.start_coordinator()
 
-    def moment(self, name, *own_faults):
+    def snapshot(self, name, *own_faults):
         """Perhaps a fault strikes. One of `own_faults` is returned, for the caller to carry out."""
         host, choose = self.current, self.random
         if host is None:
@@ -162,7 +162,7 @@ class Chaos(World):
         return None
 
     def reach_store(self, name, *own_faults):
-        fault = self.moment(name, "outage", *own_faults)
+        fault = self.snapshot(name, "outage", *own_faults)
         if fault == "outage" and self.random.random() < 0.3:
             self._down_until = self.now + self.spell()
         if fault == "outage" or (self.current and self.now < self._down_until):
@@ -292,7 +292,7 @@ class Process(SimulatedHost):
         self._put_off = None
         #: By receiver: calls that are under way, and when the last of them arrives.
         self._calls, self._arrivals = {}, {}
-        self._news = deque()
+        self._events = deque()
         #: By receiver and channel: bytes that it has sent and has had no credit for.
         self._uncredited = Counter()
         self._taken = set()
@@ -349,17 +349,17 @@ class Process(SimulatedHost):
         elif isinstance(event, Notice):
             self.world.trace.append((self.now(), self, f"says of {event.task}: {event.text}"))
         else:
-            self._news.append(event)
-            self.at(self.now() + self.world.delay(), self._deliver_news)
+            self._events.append(event)
+            self.at(self.now() + self.world.delay(), self._deliver_events)
 
     def undelivered(self):
-        return sum(isinstance(event, Output | Deposit) for event in self._news)
+        return sum(isinstance(event, Output | PreCommit) for event in self._events)
 
     def send(self, handle, envelope):
         chaos, faults = self.world, set()
         for message in envelope.messages or [None]:
             name = f"sends {type(message).__name__ if message else 'a probe'}"
-            faults.add(chaos.moment(name, "lost", "late", "repeated"))
+            faults.add(chaos.snapshot(name, "lost", "late", "repeated"))
             chaos.model.on_send(self, message)
             if isinstance(message, Data):
                 self._spend(handle, message)
@@ -387,10 +387,10 @@ class Process(SimulatedHost):
 
     def _spend(self, receiver, data):
         owed = self._uncredited[receiver, data.channel]
-        window = windows.window_bytes(1)
+        window = credit.window_bytes(1)
         require(owed < window, "queues are bounded", f"{self} has {owed} bytes at {receiver}")
         self._uncredited[receiver, data.channel] += (
-            data.payload.size + windows.MESSAGE_OVERHEAD_BYTES
+            data.payload.size + credit.MESSAGE_OVERHEAD_BYTES
         )
 
     def _take_next(self, sender):
@@ -403,15 +403,15 @@ class Process(SimulatedHost):
 
     def _take(self, sender, envelope):
         for message in envelope.messages:
-            self.world.moment(f"receives {type(message).__name__}")
+            self.world.snapshot(f"receives {type(message).__name__}")
             if isinstance(message, Credit) and (sender, envelope.sequence) not in self._taken:
                 self._uncredited[sender, message.channel] -= message.size_bytes
         self._taken.add((sender, envelope.sequence))
         self.node.receive(envelope)
         self.wake()
 
-    def _deliver_news(self):
+    def _deliver_events(self):
         if self.is_superseded:
             return
-        self.world.hear(self._news.popleft())
+        self.world.hear(self._events.popleft())
         self.wake()

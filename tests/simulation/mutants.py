@@ -4,12 +4,12 @@ from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
-from raystorm.engine.ledger import Ledger
+from raystorm.engine.acking.ack_buffer import AckBuffer
+from raystorm.engine.acking.pending import Pending
+from raystorm.engine.acking.saved_state import SavedState
 from raystorm.engine.messages import Data
-from raystorm.engine.pending import Pending
-from raystorm.engine.post import Post
-from raystorm.engine.router import Router
-from raystorm.engine.saved_state import SavedState
+from raystorm.engine.transport.links import Transport
+from raystorm.engine.transport.router import Router
 from raystorm.space import state_layout, state_writer
 from raystorm.space.state_reader import CommittedState
 from raystorm.space.transaction_log import LogWriter
@@ -61,14 +61,16 @@ def _forgets_its_rank(take_fence, log):
     return take_fence(log)
 
 
-def _takes_repeats(open_, post, envelope):
+def _takes_repeats(open_, transport, envelope):
     sequence = envelope.sequence
-    is_repeat = sequence is not None and sequence < post._received[envelope.sender]
-    return envelope.messages if is_repeat else open_(post, envelope)
+    is_repeat = sequence is not None and sequence < transport._received[envelope.sender]
+    return envelope.messages if is_repeat else open_(transport, envelope)
 
 
-def _pushes_in(add, post, receiver, message):
-    (post.add_first if isinstance(message, Data) else partial(add, post))(receiver, message)
+def _pushes_in(add, transport, receiver, message):
+    (transport.add_first if isinstance(message, Data) else partial(add, transport))(
+        receiver, message
+    )
 
 
 def _all_delivered(*_):
@@ -88,17 +90,17 @@ MUTANTS = {
     "fence: not on a map in the space": Mutant(SpaceMap, "guard_with", _nothing, FENCED, 339),
     "fence: not on the log": Mutant(LogWriter, "_write", _unguarded, FENCED, 27),
     "fence: anyone may take it": Mutant(LogWriter, "_take_fence", _forgets_its_rank, FENCED, 27),
-    "ack: edges are not tracked": Mutant(Ledger, "open_edge", lambda *_: 0, WHOLE_TREE, 0),
-    "ack: held rows are not tracked": Mutant(Ledger, "hold", _nothing, WHOLE_TREE, 2),
-    "ack: failures are not reported": Mutant(Ledger, "fail", _nothing, WHOLE_TREE, 84),
+    "ack: edges are not tracked": Mutant(AckBuffer, "open_edge", lambda *_: 0, WHOLE_TREE, 0),
+    "ack: held rows are not tracked": Mutant(AckBuffer, "hold", _nothing, WHOLE_TREE, 2),
+    "ack: failures are not reported": Mutant(AckBuffer, "fail", _nothing, WHOLE_TREE, 84),
     "ack: a death fails nothing": Mutant(Pending, "fail_all", _nothing, "no hang", 16),
     "ack: state is not saved": Mutant(
         SavedState, "save", _nothing, "state is saved before the ack", 26
     ),
-    "link: repeats are taken": Mutant(Post, "open", _takes_repeats, "no hang", 10),
-    "link: the last goes first": Mutant(Post, "add", _pushes_in, "rows keep their order", 72),
+    "link: repeats are taken": Mutant(Transport, "open", _takes_repeats, "no hang", 10),
+    "link: the last goes first": Mutant(Transport, "add", _pushes_in, "rows keep their order", 72),
     "link: credit counts twice": Mutant(
-        Router, "credit", _credits_twice, "queues are bounded", 300
+        Router, "add_credit", _credits_twice, "queues are bounded", 300
     ),
     "collect: the commit does not wait": Mutant(
         Process, "undelivered", _all_delivered, "no collected row is lost", 215

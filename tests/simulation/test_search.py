@@ -23,8 +23,18 @@ ROLES = "coordinator", "task"
 WRITES = "ranges", "state", "a commit", "a fence"
 #: One of these faults must strike at each of these places.
 MUST_STRIKE = {
-    DEATHS: [*WRITES, "Open", "Seal", "Prepared", "Commit", "Written", "Acks", "Settled", "Sweep"],
-    NETWORK: ["Data", "Mark", "Credit", "Acks", "Wire"],
+    DEATHS: [
+        *WRITES,
+        "Open",
+        "Seal",
+        "Prepared",
+        "Commit",
+        "Written",
+        "Acks",
+        "Settled",
+        "Barrier",
+    ],
+    NETWORK: ["Data", "EndMarker", "Credit", "Acks", "RoutingTable"],
     STORE: ["will write", "has written", *WRITES],
     **{(fault,): ROLES for fault in (*DEATHS, *NETWORK, *STORE, "stall", "rebalance", "stop")},
 }

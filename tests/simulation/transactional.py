@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import raystorm as rs
 from raystorm import trident
 from raystorm.data import batches
-from raystorm.engine.calls import Request, encode_arguments
+from raystorm.engine.drpc.protocol import Request, encode_arguments
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Output, Status
-from raystorm.engine.transaction_messages import Begin, Open
+from raystorm.engine.transactions.protocol import Begin, Open
 from raystorm.space import dead_letters
 from raystorm.space.state_reader import CommittedState
 from raystorm.space.transaction_log import TopologyRecords
@@ -255,7 +255,7 @@ class TridentModel(Model):
 
     def mishap(self):
         # One more error would rightly stop the topology.
-        fault = self.chaos.moment("runs a function", "outage", *["fail"] * (self.errors < 2))
+        fault = self.chaos.snapshot("runs a function", "outage", *["fail"] * (self.errors < 2))
         self.errors += fault == "fail"
         if fault:
             raise rs.Fail if fault == "fail" else rs.TransientError("a service went away")
@@ -457,7 +457,7 @@ class Scripted(trident.BatchSpout):
         return list(self.model.inputs[self.name])
 
     def emit(self, txid, partition):
-        self.model.chaos.moment("runs a source")
+        self.model.chaos.snapshot("runs a source")
         script = self.model.inputs[self.name][partition]
         return script[txid - 1] if txid <= len(script) else trident.END
 

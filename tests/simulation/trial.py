@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from unittest.mock import patch
 
 import raystorm as rs
-from raystorm.engine import windows
+from raystorm.engine.transport import credit
 from raystorm.space import space as spaces
 from raystorm.space import state_writer
 
@@ -40,7 +40,7 @@ def run(seed):
         stack.enter_context(patch.object(spaces, "_open_folder", lambda _: FaultyStore(chaos)))
         # Inputs are tiny, so the limits must be too, or no queue would fill and nothing compact.
         window_bytes = chaos.random.choice([1_000, 3_000, 1 << 20])
-        stack.enter_context(patch.object(windows, "window_bytes", lambda _: window_bytes))
+        stack.enter_context(patch.object(credit, "window_bytes", lambda _: window_bytes))
         stack.enter_context(patch.object(state_writer, "_FAN_IN", 2))
         try:
             _run(chaos, model, rs.Space("/simulated"))

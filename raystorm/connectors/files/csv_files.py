@@ -6,15 +6,15 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from raystorm.connectors.file_bytes import InputFile
-from raystorm.connectors.file_source import PathLike
 from raystorm.connectors.files.csv_cells import Spelling
 from raystorm.connectors.files.csv_decoder import CsvDecoder
 from raystorm.connectors.files.csv_layout import Layout, find_layout
 from raystorm.connectors.files.csv_quotes import record_ends
+from raystorm.connectors.files.file_bytes import InputFile
+from raystorm.connectors.files.file_source import PathLike
+from raystorm.connectors.files.lines import LineCutter
 from raystorm.connectors.files.records import Decoder, RecordFiles, RecordReader
-from raystorm.connectors.lines import LineCutter
-from raystorm.connectors.storage import S3
+from raystorm.connectors.files.storage import S3
 from raystorm.data.batches import Indices
 from raystorm.data.schema import SchemaLike
 from raystorm.errors import DefinitionError, InputError

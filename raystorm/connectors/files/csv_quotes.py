@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from raystorm.connectors.encodings import Encoding
+from raystorm.connectors.files.encodings import Encoding
 from raystorm.data.batches import Indices, Mask
 
 Bits = NDArray[np.uint64]

@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from raystorm.connectors.file_bytes import InputFile
-from raystorm.connectors.file_source import PathLike
+from raystorm.connectors.files.file_bytes import InputFile
+from raystorm.connectors.files.file_source import PathLike
 from raystorm.connectors.files.records import Decoder, RecordFiles
-from raystorm.connectors.segments import segments_of
-from raystorm.connectors.storage import S3
+from raystorm.connectors.files.segments import segments_of
+from raystorm.connectors.files.storage import S3
 from raystorm.data.decoding import JsonLines
 from raystorm.data.schema import SchemaLike
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from raystorm.connectors.file_bytes import ChangedError, InputFile
-from raystorm.connectors.file_source import FileSource, PathLike
 from raystorm.connectors.files import hive
-from raystorm.connectors.lines import reading
-from raystorm.connectors.storage import S3
+from raystorm.connectors.files.file_bytes import ChangedError, InputFile
+from raystorm.connectors.files.file_source import FileSource, PathLike
+from raystorm.connectors.files.lines import reading
+from raystorm.connectors.files.storage import S3
 from raystorm.data.codecs import Pickled
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import EmitError, InputError, unknown_name

@@ -12,13 +12,13 @@ from typing import Any, Protocol, Self
 import numpy as np
 import pyarrow as pa
 
-from raystorm.connectors.encodings import Encoding
-from raystorm.connectors.file_bytes import InputFile
-from raystorm.connectors.file_source import FileSource, PathLike
-from raystorm.connectors.lines import READ_BYTES, LineCutter, LineFormat, Lines
-from raystorm.connectors.paths import is_pipe
-from raystorm.connectors.segments import SegmentReader
-from raystorm.connectors.storage import S3
+from raystorm.connectors.files.encodings import Encoding
+from raystorm.connectors.files.file_bytes import InputFile
+from raystorm.connectors.files.file_source import FileSource, PathLike
+from raystorm.connectors.files.lines import READ_BYTES, LineCutter, LineFormat, Lines
+from raystorm.connectors.files.paths import is_pipe
+from raystorm.connectors.files.segments import SegmentReader
+from raystorm.connectors.files.storage import S3
 from raystorm.data.decoding import DecodeError
 from raystorm.data.groups import group_rows
 from raystorm.data.schema import Schema, SchemaLike

@@ -5,9 +5,9 @@ import os
 
 import pyarrow as pa
 
-from raystorm.connectors.file_source import PathLike
+from raystorm.connectors.files.file_source import PathLike
+from raystorm.connectors.files.storage import S3
 from raystorm.connectors.files.writing import FileFormat, FileWriter, new_stem
-from raystorm.connectors.storage import S3
 from raystorm.topology.components import BatchBolt
 from raystorm.topology.context import Context
 from raystorm.topology.settings import require_positive

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from raystorm.connectors.files import hive
 from raystorm.connectors.files.encoders import ENCODERS
-from raystorm.connectors.storage import S3, at_start, outages, storage_of
+from raystorm.connectors.files.storage import S3, at_start, outages, storage_of
 from raystorm.data.codecs import OBJECT
 from raystorm.data.groups import group_rows
 from raystorm.errors import DefinitionError, InputError, unknown_name

@@ -101,7 +101,7 @@ class SqliteBackend(SqlBackend[sqlite3.Connection]):
         with queue.committing:
             if not write.done:
                 self._commit([queue.waiting.popleft() for _ in range(len(queue.waiting))])
-                self._scrubber.sweep()
+                self._scrubber.barrier()
         if write.error is not None:
             raise write.error
 

@@ -28,7 +28,7 @@ class Scrubber:
             self._unswept.add((log, partition))
         self._scrub_after(SCRUB_DELAY_S)
 
-    def sweep(self) -> None:
+    def barrier(self) -> None:
         """Delete the files that trims left unused, once no power cut can undo those trims."""
         if not self._unswept:
             return
@@ -62,5 +62,5 @@ class Scrubber:
     def _tidy(self) -> bool:
         """Remove what is left of trimmed rows. False if the write-ahead log is in use."""
         with self._committing():
-            self.sweep()
+            self.barrier()
         return self._writer.empty_journal()

@@ -1,0 +1,65 @@
+"""What a coordinator tells its supervisor, and where that waits to be fetched."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from raystorm.cluster.recent_logs import LogEntry
+from raystorm.engine.messages import Output, OutputCommitted, PreCommit, StatusChanged
+
+_MAX_UNREAD_BYTES = 32 << 20
+_MAX_UNREAD_EVENTS = 100_000
+
+
+@dataclass(slots=True)
+class Amended:
+    """These members of the charter have changed."""
+
+    changes: dict[str, Any]
+
+
+News = StatusChanged | Output | PreCommit | OutputCommitted | LogEntry | Amended
+
+
+class Outbox:
+    """News that the supervisor has not yet fetched."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._events: list[News] = []
+        #: Events with collected rows: those last taken, and all not yet known to have arrived.
+        self._taken = self.undelivered = 0
+        self._size_bytes = 0
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._size_bytes > _MAX_UNREAD_BYTES
+
+    def add(self, events: News) -> None:
+        with self._changed:
+            if isinstance(events, Output):
+                self._size_bytes += sum(payload.size for payload in events.payloads)
+            elif isinstance(events, LogEntry):
+                if (
+                    self._size_bytes > 4 * _MAX_UNREAD_BYTES
+                    or len(self._events) > _MAX_UNREAD_EVENTS
+                ):
+                    return
+                self._size_bytes += len(events.text)
+            self._events.append(events)
+            self.undelivered += isinstance(events, Output | PreCommit)
+            self._changed.notify()
+
+    def take(self, timeout_s: float) -> list[News]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._events, timeout_s)
+            events, self._events, self._size_bytes = self._events, [], 0
+            self._taken = self.undelivered
+            return events
+
+    def confirm(self) -> bool:
+        """What was last taken has arrived. Says whether it had collected rows."""
+        with self._changed:
+            arrived, self._taken = self._taken, 0
+            self.undelivered -= arrived
+            return arrived > 0

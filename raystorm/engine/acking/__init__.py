@@ -1,0 +1,1 @@
+"""Storm's at-least-once protocol: tuple trees, and the spouts and bolts that they track."""

@@ -1,0 +1,362 @@
+"""The operator that runs a bolt: anchoring, ticks, sweeps, and what follows an error."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raystorm.data.batches import Indices, rows_only
+from raystorm.data.rows import Row, origin
+from raystorm.data.schema import Schema
+from raystorm.engine.acking.lineage import NO_TREES, UNTRACKED, Lineage, Trees, is_last_try
+from raystorm.engine.acking.saved_state import SavedState
+from raystorm.engine.acking.unacked_inputs import UnackedInputs, chosen_rows
+from raystorm.engine.host import NEVER
+from raystorm.engine.messages import Acks, Barrier, BarrierPassed, Broken, Cause, Purpose
+from raystorm.engine.operator import Input, Operator, TaskContext
+from raystorm.engine.user_code import dead_letters
+from raystorm.engine.user_code.async_calls import AsyncCalls, CallTimeoutError
+from raystorm.engine.user_code.collector import NO_PARENT, WHOLE_INPUT, Collector, Emission, Outlets
+from raystorm.engine.user_code.failures import describe_rows, fatal_error, user_traceback
+from raystorm.engine.user_code.invoker import Invoker
+from raystorm.engine.user_code.retry import retry
+from raystorm.engine.user_code.watchdog import Watchdog
+from raystorm.errors import EmitError, Fail
+from raystorm.space.dead_letters import stream_name
+from raystorm.topology.components import Bolt, StatefulBolt
+from raystorm.topology.functions import is_async
+from raystorm.topology.graph import COORDINATOR, stream_label
+
+# Row code is interrupted this often, so that ticks and acks never wait for a whole batch.
+_SLICE_S = 0.05
+# Ticks go on while the bolt waits for credit, until their output has piled up to this.
+_MAX_WAITING_BYTES = 64 << 20
+# A call that outlasts this many timeouts is taken to be hung, and its task is replaced.
+_HUNG_TIMEOUTS = 3
+# A tick or flush gets at least this long, since a sink waits there for its client's own timeouts.
+_HUNG_HOOK_S = 90.0
+_NO_INPUT = Input(rows_only(0), Schema({}), UNTRACKED)
+
+
+class BoltOperator(Operator):
+    def __init__(self, task: TaskContext, code: Bolt) -> None:
+        self._task = task
+        self._code = code
+        self._options = options = task.component.options
+        self._timeout_s = task.graph.timeout_s(options)
+        name, streams = task.task_id.component, task.component.streams
+        outlets = Outlets(
+            name,
+            streams,
+            task.router.direct_task_count,
+            are_ordered_streams=bool(task.router.ordered_streams),
+        )
+        self._out = Collector(outlets, self._name_anchors)
+        self._invoker = Invoker(task, code, options, self._out, self)
+        self._watchdog = Watchdog(self._invoker)
+        self._async = None
+        if is_async(code):
+            timeout_s = self._timeout_s if task.graph.settings.acking else None
+            self._async = AsyncCalls(self._invoker, timeout_s)
+        self._holds = UnackedInputs(
+            task.ack_buffer, self._timeout_s if task.graph.settings.acking else NEVER
+        )
+        if not code.auto_ack:
+            self._invoker.before_call = self._holds.add
+        #: Explicit anchors named since the last delivery. Parent code `NO_PARENT - 1 - k` is k's.
+        self._anchors: list[list[tuple[Lineage, Trees]]] = []
+        #: The rest of the input being processed, and its edge.
+        self._unfinished: tuple[Input, int] | None = None
+        #: Held inputs that failed on their last try, until the call that failed them returns.
+        self._hopeless: list[tuple[Input, Exception]] = []
+        self._marks: Counter[Barrier] = Counter()
+        self._due_barrier: Barrier | None = None
+        self._next_tick = NEVER
+        self._polled_at = task.host.now()
+        self._was_blocked = False
+        self._state: SavedState | None = None
+        self._finished = False
+        self._closed = False
+
+    def start(self) -> None:
+        self._code.context = self._task.context
+        self._code._holder = self
+        if isinstance(self._code, StatefulBolt):
+            self._code.state = self._state = SavedState(self._task)
+            self._task.ack_buffer.before_report = self._state.save
+        self._call_hook("prepare", self._task.context)
+        self._polled_at = self._task.host.now()
+        if self._options.tick_s:
+            self._next_tick = self._polled_at + self._options.tick_s
+
+    def can_take(self, channel: int) -> bool:
+        busy = self._unfinished or self._due_barrier or (self._async and not self._async.has_room)
+        return not (busy or self._task.router.is_blocked())
+
+    def on_data(self, channel: int, given: Input, edge_id: int) -> None:
+        if self._closed:
+            return
+        if self._async is None:
+            self._unfinished = given, edge_id
+            return
+        ack_buffer = self._task.ack_buffer
+        size = (self._invoker.takes_batches and self._options.batch_rows) or len(given)
+        for start in range(0, len(given), size):
+            part = given.take(slice(start, start + size))
+            self._async.add(
+                part, partial(ack_buffer.close_edge, part.tag, ack_buffer.open_edge(part.tag))
+            )
+        ack_buffer.close_edge(given.tag, edge_id)
+        self._task.counts["executed"] += len(given)
+
+    def on_end_marker(self, channel: int, scope: Hashable) -> None:
+        assert isinstance(scope, Barrier)
+        self._marks[scope] += 1
+        if self._marks[scope] == len(self._task.graph.inputs_of(self._task.task_id.component)):
+            del self._marks[scope]
+            self._due_barrier = scope
+
+    def poll(self) -> float:
+        if self._closed and not self._due_barrier:
+            return NEVER
+        host, router, holds = self._task.host, self._task.router, self._holds
+        self._advance_hold_clock()
+        if expired := holds.expire():
+            self._task.counts["failed.timeout"] += expired
+        if host.now() >= self._next_tick:
+            self._tick()
+        due = NEVER
+        blocked = router.is_blocked()
+        if self._async is not None:
+            due = self._async.poll(may_start=not blocked)
+        elif self._unfinished and not blocked:
+            self._continue(*self._unfinished)
+            due = host.now() if self._unfinished else NEVER
+        if self._due_barrier and (self._async is None or self._async.is_idle):
+            self._barrier(self._due_barrier)
+            due = host.now()
+        self._advance_hold_clock()
+        while self._hopeless:
+            self.give_up(*self._hopeless.pop(0))
+        holds.report()
+        if self._state is not None:
+            due = min(due, self._state.poll())
+        expiry = NEVER if blocked else host.now() + max(holds.next_deadline - holds.clock, 0.001)
+        return min(due, expiry, self._next_tick)
+
+    def watch(self) -> None:
+        transport = self._task.transport
+        late = self._watchdog.overdue(self._timeout_s)
+        if late is not None and len(trees := _lineage(late).trees()):
+            self._task.counts["failed.timeout"] += len(late)
+            transport.send_now(COORDINATOR, Acks(failures=[(trees, "timeout")]))
+        hung = self._watchdog.overdue(_HUNG_TIMEOUTS * self._timeout_s)
+        if hung is not None and _lineage(hung).roots:
+            row = describe_rows(hung.schema, hung.batch)
+            reason = f"a call on {row} has hung for {_HUNG_TIMEOUTS * self._timeout_s:g} s, in"
+            transport.send_now(COORDINATOR, Broken(f"{reason}\n{self._watchdog.where()}"))
+        limit_s = max(_HUNG_TIMEOUTS * self._timeout_s, _HUNG_HOOK_S)
+        if (hook := self._watchdog.overdue_hook(limit_s)) in ("tick", "flush"):
+            reason = f"{hook} has run for {limit_s:g} s, in\n{self._watchdog.where()}"
+            # It may only be slow, so its task is replaced only if a replay brings back what it has.
+            is_replayed = not self._code.auto_ack or self._state is not None
+            if is_replayed and self._task.graph.settings.acking:
+                transport.send_now(COORDINATOR, Broken(reason))
+            else:
+                self._task.notify(reason)
+
+    # What the user's code calls
+
+    def ack(self, held: Any, rows: Any) -> None:
+        self._holds.release(held, rows)
+
+    def fail(self, held: Any, rows: Any, error: Exception | None) -> None:
+        if self._async is not None:
+            raise error or Fail
+        if not self._code.auto_ack:
+            self._fail_held(held, rows, error)
+            return
+        given, index = self._invoker.given, self._out.parent
+        if given is None or held is not self._invoker.current:
+            raise EmitError("only the current input can be failed, unless auto_ack is off")
+        if index != WHOLE_INPUT:
+            given = given.row(index)
+        elif rows is not None:
+            given = given.take(chosen_rows(len(given), rows))
+        if len(given):
+            self._invoker.settle(given, error or Fail())
+
+    def reset_timeout(self, held: Any) -> None:
+        self._holds.extend(held)
+        self._watchdog.extend(held)
+
+    def _fail_held(self, held: Any, rows: Any, error: Exception | None) -> None:
+        may_give_up = error is not None or self._options.on_error == "dead_letter"
+        if may_give_up and (given := self._on_last_try(held, rows)):
+            self._hopeless.append((given, error or Fail()))
+            self._holds.release(held, rows)
+        else:
+            self._task.counts["failed.failed"] += self._holds.release(held, rows, "failed")
+
+    def _on_last_try(self, held: Any, rows: Any) -> Input | None:
+        """These held rows as an input, unless a replay will bring them again."""
+        anchor = self._holds.anchor(held)
+        if anchor is None or not is_last_try(anchor[1]):
+            return None
+        source, edges = origin(held), self._task.graph.inputs_of(self._task.task_id.component)
+        schemas = {(edge.source, edge.stream): edge.schema for edge in edges.values()}
+        schema = schemas[source.component, source.stream]
+        if isinstance(held, Row):
+            lineage = Lineage.of_anchors([[anchor]])
+            return Input(schema.rows_to_batch([held]), schema, lineage, source)
+        chosen = chosen_rows(len(held), slice(None) if rows is None else rows)
+        given = Input(held.replace_schema_metadata(), schema, anchor[0], source).take(chosen)
+        return given if is_last_try(_lineage(given).trees()) else None
+
+    def _name_anchors(self, anchors: Iterable[Any]) -> int:
+        inputs = list(anchors)
+        if not inputs:
+            return NO_PARENT
+        if inputs[0] is self._invoker.current and (
+            len(inputs) == 1 or len(set(map(id, inputs))) == 1
+        ):
+            return self._out.parent
+        if self._code.auto_ack:
+            raise EmitError("an earlier input is already acked; set auto_ack = False to hold it")
+        self._anchors.append(list(filter(None, map(self._holds.anchor, inputs))))
+        return NO_PARENT - len(self._anchors)
+
+    # What the invoker calls
+
+    def deliver(self, given: Input, emission: Emission) -> None:
+        lineage = self._derive(_lineage(given), emission.parents)
+        self._task.emit(emission.stream, emission.batch, lineage, emission.tasks)
+
+    def tries(self, given: Input) -> int:
+        return 1 if len(_lineage(given).trees()) else self._task.graph.settings.max_tries
+
+    def hand_back(self, given: Input, error: Exception) -> bool:
+        trees = _lineage(given).trees()
+        cause: Cause = "error"
+        if isinstance(error, Fail | CallTimeoutError):
+            cause = "failed" if isinstance(error, Fail) else "timeout"
+        no_replay = not len(trees) or is_last_try(trees)
+        if no_replay and (cause != "failed" or self._options.on_error == "dead_letter"):
+            return False
+        self._task.ack_buffer.fail(trees, cause)
+        self._task.counts[f"failed.{cause}"] += len(given)
+        self._let_go()
+        if cause == "error" and self._task.may_notify():
+            row = describe_rows(given.schema, given.batch)
+            self._task.notify(f"failed {row}\n{user_traceback(error)}")
+        return True
+
+    def give_up(self, given: Input, error: Exception) -> None:
+        name, tries = self._task.task_id.component, self._task.graph.settings.max_tries
+        if self._options.on_error == "dead_letter" and given.origin is not None:
+            label = stream_label(given.origin.component, given.origin.stream)
+            space, stream = (
+                self._task.graph.space,
+                stream_name(self._task.graph.name, name, label),
+            )
+            letters = dead_letters.make(self._task, name, given.batch, error)
+            # Stored before the input is acked, so a crash can repeat a letter but not lose one.
+            retry(self._task, "storing dead letters", lambda: space.stream(stream).write(letters))
+            self._let_go()
+            return
+        row = describe_rows(given.schema, given.batch)
+        raise fatal_error(f"bolt {name!r} gave up on a row after {tries} tries:", name, error, row)
+
+    def _let_go(self) -> None:
+        if not self._code.auto_ack and self._out.parent != NO_PARENT:
+            self._holds.drop_newest(self._out.parent)
+
+    def _derive(self, lineage: Lineage, parents: Indices | int) -> Lineage:
+        if not lineage.roots and not self._anchors:
+            return UNTRACKED
+        if isinstance(parents, int):
+            return self._derive(lineage, np.array([parents])).whole()
+        if not len(parents) or parents.min() >= 0:
+            return lineage.take(parents)
+        distinct, rows = np.unique(parents, return_inverse=True)
+        anchors = [self._anchors_of(lineage, parent) for parent in distinct.tolist()]
+        derived = Lineage.of_anchors(anchors)
+        return derived.whole() if len(distinct) == 1 else derived.take(rows)
+
+    def _anchors_of(self, lineage: Lineage, parent: int) -> list[tuple[Lineage, Trees]]:
+        if parent >= 0:
+            return [(lineage, lineage.trees_of(parent))]
+        if parent == WHOLE_INPUT:
+            return [(lineage, lineage.trees())]
+        if parent == NO_PARENT:
+            return [(UNTRACKED, NO_TREES)]
+        return self._anchors[NO_PARENT - 1 - parent]
+
+    # Doing the work
+
+    def _continue(self, given: Input, edge_id: int) -> None:
+        if not self._code.auto_ack:
+            limit = self._invoker.takes_batches and self._options.batch_rows
+            self._holds.begin(_lineage(given), min(len(given), limit or len(given)))
+        done = self._invoker.run(given, self._task.host.now() + _SLICE_S)
+        self._anchors.clear()
+        self._task.counts["executed"] += done
+        if done < len(given):
+            self._unfinished = given.take(slice(done, None)), edge_id
+        else:
+            self._unfinished = None
+            self._task.ack_buffer.close_edge(given.tag, edge_id)
+
+    def _advance_hold_clock(self) -> None:
+        now, blocked = self._task.host.now(), self._task.router.is_blocked()
+        if not (blocked or self._was_blocked):
+            self._holds.clock += now - self._polled_at
+        self._polled_at, self._was_blocked = now, blocked
+
+    def _tick(self) -> None:
+        assert self._options.tick_s is not None
+        # Ticks keep their rhythm, and those missed in a long call are not made up.
+        missed = (self._task.host.now() - self._next_tick) // self._options.tick_s
+        self._next_tick += (missed + 1) * self._options.tick_s
+        if self._task.router.waiting_bytes < _MAX_WAITING_BYTES:
+            self._call_hook("tick")
+
+    def _barrier(self, barrier: Barrier) -> None:
+        self._due_barrier = None
+        if not self._closed:
+            self._call_hook("flush")
+        if barrier.purpose is Purpose.FINISH and not self._finished:
+            self._finished = True
+            self._call_hook("finish")
+        if barrier.stops(self._task.task_id.component) and not self._closed:
+            self._closed, self._next_tick = True, NEVER
+            self._call_hook("close")
+            if self._async is not None:
+                self._async.close()
+        if self._state is not None:
+            self._state.save()
+        for stream in self._task.component.streams:
+            self._task.router.mark(stream, barrier)
+        self._task.tell_coordinator(BarrierPassed(barrier))
+
+    def _call_hook(self, name: str, *arguments: Any) -> None:
+        hook: Callable[..., Any] = getattr(self._code, name)
+
+        def call() -> None:
+            with self._watchdog.watching(name):
+                if self._async is None:
+                    self._invoker.collect(hook(*arguments), self._out)
+                else:
+                    self._async.run(self._async.collect(hook(*arguments), self._out))
+
+        self._out.parent = NO_PARENT
+        retry(self._task, name, call)
+        self._invoker.deliver(_NO_INPUT)
+        self._anchors.clear()
+
+
+def _lineage(given: Input) -> Lineage:
+    assert isinstance(given.tag, Lineage)
+    return given.tag

@@ -1,0 +1,195 @@
+"""The operator that runs a spout: paces its rows into batches, and says when it is done."""
+
+from collections.abc import Iterator
+from itertools import groupby, repeat
+from operator import is_, itemgetter
+from typing import Any
+
+import numpy as np
+
+from raystorm.engine.acking.pending import Pending
+from raystorm.engine.host import NEVER
+from raystorm.engine.messages import (
+    Barrier,
+    BarrierPassed,
+    Message,
+    Positions,
+    Resume,
+    SetActive,
+    Settled,
+    SpoutState,
+    Suspend,
+)
+from raystorm.engine.operator import Operator, TaskContext
+from raystorm.engine.sources.pacer import Pacer
+from raystorm.engine.sources.read_ahead import SpoutBatch, SpoutRow
+from raystorm.engine.sources.reader_thread import (
+    BLOCKED_S,
+    GeneratorThread,
+    ReaderThread,
+    SourceThread,
+    SpoutThread,
+)
+from raystorm.engine.user_code.failures import fatal_error
+from raystorm.errors import EmitError
+from raystorm.topology.components import DEFAULT_STREAM, Spout
+from raystorm.topology.functions import GeneratorSpout
+from raystorm.topology.graph import TaskId
+from raystorm.topology.sources import Source
+
+_STREAM, _ROW, _ID = (itemgetter(SpoutRow._fields.index(name)) for name in ("stream", "row", "id"))
+
+
+class SpoutOperator(Operator):
+    def __init__(self, task: TaskContext, code: Spout | Source | GeneratorSpout) -> None:
+        self._task = task
+        self._reader_thread = reader_thread = _reader_thread_for(task, code)
+        self._pending = Pending(
+            task,
+            lambda ids, acked: reader_thread.post(reader_thread.settle, ids, acked),
+            replays=not isinstance(code, Spout),
+        )
+        self._pacer = Pacer(task.graph, task.task_id.component, task.host.patience)
+        self._orders = 0
+        self._opened = self._suspended = self._active = self._closed = False
+        self._due_barrier: Barrier | None = None
+        self._state: SpoutState | None = None
+
+    def on_message(self, sender: TaskId, message: Message) -> None:
+        reader_thread = self._reader_thread
+        match message:
+            case Settled():
+                self._pending.settle(message)
+            case Suspend():
+                self._suspended = True
+                self._pending.fail_all()
+            case Resume():
+                self._suspended, self._pending.slot = False, message.slot
+                if not self._opened:
+                    self._opened, reader_thread.ended = True, message.exhausted
+                    reader_thread.post(reader_thread.open)
+            case SetActive():
+                self._orders = message.number
+                if message.active != self._active and not self._closed:
+                    self._active = message.active
+                    reader_thread.read_ahead.allowance = 0
+                    reader_thread.post(reader_thread.set_active, message.active)
+            case Barrier():
+                self._due_barrier = message
+                if message.stops(self._task.task_id.component) and not self._closed:
+                    self._closed = True
+                    reader_thread.post(reader_thread.close)
+
+    def poll(self) -> float:
+        reader_thread, now = self._reader_thread, self._task.host.now()
+        if reader_thread.fatal:
+            raise reader_thread.fatal
+        if (
+            reader_thread.has_callbacks
+            and reader_thread.lends_callbacks
+            and reader_thread.is_blocked
+        ):
+            reader_thread.run_callbacks()
+        if not self._opened or self._suspended:
+            reader_thread.read_ahead.allowance = 0
+            return now + BLOCKED_S if reader_thread.has_callbacks else NEVER
+        due = NEVER if self._closed else self._emit_due(now)
+        if positions := self._pending.take_positions():
+            reader_thread.post(reader_thread.commit, positions)
+            self._task.tell_coordinator(Positions(positions))
+        calm = not reader_thread.has_callbacks or (
+            reader_thread.is_blocked and not reader_thread.lends_callbacks
+        )
+        if self._due_barrier and (calm or not self._closed):
+            self._barrier(self._due_barrier)
+        self._report_state(calm=calm)
+        return due if calm else min(due, now + BLOCKED_S / 2)
+
+    def _emit_due(self, now: float) -> float:
+        reader_thread, read_ahead, router = (
+            self._reader_thread,
+            self._reader_thread.read_ahead,
+            self._task.router,
+        )
+        if not router.is_blocked():
+            self._pending.replay_due()
+        # Set before looking, so that a row added in between still wakes the task.
+        read_ahead.task_sleeps = True
+        last = reader_thread.ended or not self._active
+        ripe = last or now >= self._pacer.due(is_full=not read_ahead.room)
+        if read_ahead.items and ripe and self._pending.room > 0 and not router.is_blocked():
+            self._emit(now, last=last)
+        blocked = router.is_blocked()
+        wanted = min(self._pending.room, router.wanted_rows, self._pacer.batch_rows)
+        had_room = read_ahead.room
+        read_ahead.allowance = int(wanted) if self._active and not blocked else 0
+        if read_ahead.room and not had_room:
+            reader_thread.worker.wake()
+        if blocked:
+            return NEVER
+        if read_ahead.items and self._pending.room > 0:
+            read_ahead.task_sleeps = False
+            return min(self._pacer.due(is_full=not read_ahead.room), self._pending.next_replay)
+        return self._pending.next_replay
+
+    def _emit(self, now: float, *, last: bool) -> None:
+        rows = size_bytes = 0
+        lap = self._task.stopwatch.start()
+        for emitted in self._batches(*self._reader_thread.read_ahead.take(self._pending.room)):
+            rows += emitted.batch.num_rows
+            size_bytes += emitted.batch.nbytes
+            self._pending.emit(emitted, last=last)
+        self._task.router.flush()
+        self._pacer.sent(now, rows, size_bytes, self._task.stopwatch.read(lap).rest_s)
+
+    def _batches(self, items: list[Any], all_bare: bool) -> Iterator[SpoutBatch]:
+        for kind, run in [(None, items)] if all_bare else groupby(items, type):
+            if kind is SpoutBatch:
+                yield from run
+            elif kind is SpoutRow:
+                for stream, rows in groupby(run, _STREAM):
+                    yield from self._batches_of_rows(stream, list(rows))
+            else:
+                yield self._batch_of(DEFAULT_STREAM, list(run))
+
+    def _batches_of_rows(self, stream: str, rows: list[SpoutRow]) -> Iterator[SpoutBatch]:
+        """Neighbours share a batch if all have ids, or none has."""
+        ids, start = list(map(_ID, rows)), 0
+        for untracked, run in groupby(map(is_, ids, repeat(None))):
+            part = slice(start, start := start + len(list(run)))
+            emitted = self._batch_of(stream, list(map(_ROW, rows[part])))
+            emitted.ids = None if untracked else ids[part]
+            if rows[0].task is not None:
+                emitted.tasks = np.array([row.task for row in rows[part]], np.intp).ravel()
+            yield emitted
+
+    def _batch_of(self, stream: str, packed: list[Any]) -> SpoutBatch:
+        try:
+            return SpoutBatch(stream, self._task.component.streams[stream].packed_to_batch(packed))
+        except EmitError as error:
+            name = self._task.task_id.component
+            raise fatal_error(f"spout {name!r} cannot emit:", name, error) from None
+
+    def _barrier(self, barrier: Barrier) -> None:
+        self._due_barrier = None
+        for stream in self._task.component.streams:
+            self._task.router.mark(stream, barrier)
+        self._task.tell_coordinator(BarrierPassed(barrier))
+
+    def _report_state(self, *, calm: bool) -> None:
+        # In this order: a callback may undo `ended`, and the last row comes before it is set.
+        ended = self._reader_thread.ended or self._reader_thread.is_spent
+        settled = calm and not self._reader_thread.read_ahead.items and not self._pending
+        waiting = bool(self._pending) and (ended or not self._active or self._pending.room <= 0)
+        # A running spout's other changes matter to nobody, and each would cost a call.
+        settled &= ended or not self._active
+        state = SpoutState(self._orders, self._active, ended, settled, waiting)
+        if state != self._state:
+            self._state = state
+            self._task.tell_coordinator(state)
+
+
+def _reader_thread_for(task: TaskContext, code: Spout | Source | GeneratorSpout) -> ReaderThread:
+    if isinstance(code, Spout):
+        return SpoutThread(task, code)
+    return SourceThread(task, code) if isinstance(code, Source) else GeneratorThread(task, code)

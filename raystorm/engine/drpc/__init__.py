@@ -1,0 +1,1 @@
+"""Distributed RPC: calls from outside that a topology answers."""

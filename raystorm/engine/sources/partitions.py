@@ -1,0 +1,183 @@
+"""Reads one task's share of a source's partitions. Plain spouts and Trident both use it."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+
+import pyarrow as pa
+
+from raystorm.data.keys import group_owners, hash_keys, key_groups
+from raystorm.data.schema import Schema
+from raystorm.engine.operator import TaskContext
+from raystorm.engine.sources.activity import Activity
+from raystorm.engine.user_code.retry import retry
+from raystorm.errors import InputError
+from raystorm.topology.context import Context
+from raystorm.topology.settings import Options
+from raystorm.topology.sources import Position, Reader, Source
+
+_DISCOVERY_S = 2.0
+_REPLAY_POLL_S = 0.01
+
+
+def own_partitions(
+    first: Sequence[str], now: Sequence[str], task_index: int, task_count: int
+) -> list[str]:
+    """Those known at the start are dealt in turn, which is even, and later ones by hash."""
+    later = sorted(set(now) - set(first))
+    owners = group_owners(task_count)[key_groups(hash_keys([pa.array(later, pa.string())]))]
+    hashed = [name for name, owner in zip(later, owners, strict=True) if owner == task_index]
+    listed = set(now)
+    return [*(name for name in first[task_index::task_count] if name in listed), *hashed]
+
+
+def _same(position: Position, stored: Position) -> bool:
+    # A tuple comes back from JSON as a list.
+    return position == stored or json.loads(json.dumps(position)) == stored
+
+
+class Partitions:
+    def __init__(
+        self, task: TaskContext, context: Context, source: Source, schema: Schema, options: Options
+    ) -> None:
+        self._task = task
+        self._source = source
+        self._schema = schema
+        self._options = options
+        self._first = task.graph.partitions[context.component]
+        self._context = context
+        self._is_idle = False
+        self._retry = partial(retry, task, tries=task.graph.settings.max_tries, options=options)
+        self._readers: dict[str, Reader] = {}
+        self._positions: dict[str, Position] = {}
+        self.names = self.own(self._first)
+        self._unended = deque(self.names)
+        self._listed = set(self.names)
+        #: Those that fell silent and are no longer listed, such as deleted files.
+        self._absent: set[str] = set()
+        self._next_discovery = 0.0
+        #: Set where event time must know which partitions are silent.
+        self.activity: Activity | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._source.bounded and not self._unended
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it need not keep the topology from being drained."""
+        return self.ended or (self._is_idle and getattr(self._source, "is_auxiliary", False))
+
+    def prepare(self) -> None:
+        self._retry("prepare", partial(self._source.prepare, self._context), tries=1)
+
+    def rewind(self, positions: Mapping[str, Position]) -> None:
+        """Go on from these positions, and from the start of any partition that has none."""
+        for name in list(self._readers):
+            if self._positions.get(name) != positions.get(name):
+                self._close(name)
+        self._positions = dict(positions)
+        names = self.names
+        if self.activity:
+            # The file that is furthest behind holds every window open, so files are read in step.
+            names = sorted(names, key=lambda name: self._source.place_of(name)[1])
+        self._unended, self._absent = deque(names), set()
+
+    def read(self, max_rows: int) -> tuple[str, pa.RecordBatch, Position] | None:
+        """Rows from some partition and its position after them, or None if none has moved."""
+        if not self._source.bounded and self._task.host.now() >= self._next_discovery:
+            self._discover()
+        for _ in range(len(self._unended)):
+            name = self._unended[0]
+            before = self._positions.get(name)
+            batch, ended = self._retry("read", partial(self._read, name, max_rows, None))
+            moved = batch.num_rows or self._positions.get(name) != before
+            if self.activity:
+                self.activity.note(name, moved=bool(moved), ended=ended)
+            if ended:
+                self._unended.popleft()
+            elif not moved and self._is_absent(name):
+                self._absent.add(self._unended.popleft())
+                self._close(name)
+            elif not moved or not self._source.bounded:
+                # A bounded partition is read to its end, so that few files are open at once.
+                self._unended.rotate(-1)
+            if moved:
+                self._is_idle = False
+                return name, batch, self._positions.get(name)
+        self._is_idle = True
+        return None
+
+    def replay(
+        self, name: str, max_rows: Callable[[], int], until: Position, rows: int
+    ) -> Iterator[tuple[str, pa.RecordBatch, Position]]:
+        """Read one partition up to `until` exactly or, with none, for as many rows as it has."""
+        while rows > 0 if until is None else not _same(self._positions.get(name), until):
+            wanted = min(max_rows(), rows) if until is None else max_rows()
+            before = self._positions.get(name)
+            batch, ended = self._retry("read", partial(self._read, name, wanted, until))
+            position, rows = self._positions.get(name), rows - batch.num_rows
+            if batch.num_rows or position != before:
+                yield name, batch, position
+            elif until is None:
+                return
+            elif not ended:
+                self._task.host.pause(_REPLAY_POLL_S)
+            if ended and until is None:
+                return
+            if ended and not _same(position, until):
+                raise InputError(f"partition {name!r} ends before {until!r}, which it once reached")
+
+    def commit(self, positions: Mapping[str, Position]) -> None:
+        self._retry("commit", partial(self._source.commit, positions))
+
+    def close(self) -> None:
+        for name in list(self._readers):
+            self._close(name)
+        self._retry("close", self._source.close, tries=1)
+
+    def _read(self, name: str, max_rows: int, until: Position) -> tuple[pa.RecordBatch, bool]:
+        reader = self._readers.get(name)
+        if reader is None:
+            reader = self._readers[name] = self._source.open(name, self._positions.get(name))
+        try:
+            with self.activity.waiting_for(name) if self.activity else nullcontext():
+                rows = reader.read(min(max_rows, self._options.batch_rows or max_rows), until)
+            batch = self._schema.empty() if rows is None else self._schema.to_batch(rows)
+        except Exception:
+            with suppress(Exception):
+                self._close(name)
+            raise
+        if reader.position is not None:
+            self._positions[name] = reader.position
+        if reader.ended:
+            self._close(name)
+        return batch, reader.ended
+
+    def _is_absent(self, name: str) -> bool:
+        is_gone = self._source.unlisted_are_gone and name not in self._listed
+        # It is read until it is idle, or it would hold the watermark.
+        return is_gone and (not self.activity or self.activity.is_idle(name))
+
+    def _close(self, name: str) -> None:
+        self._readers.pop(name).close()
+
+    def own(self, now: Sequence[str]) -> list[str]:
+        """This task's share of these partitions."""
+        context = self._context
+        return own_partitions(self._first, now, context.task_index, context.task_count)
+
+    def _discover(self) -> None:
+        self._next_discovery = self._task.host.now() + _DISCOVERY_S
+        known = set(self.names)
+        listed = self._retry("partitions", self._source.partitions)
+        own = self.own(listed)
+        fresh, self._listed = [name for name in own if name not in known], set(own)
+        self._unended += sorted(self._absent & self._listed)
+        self._absent -= self._listed
+        self.names += fresh
+        self._unended += fresh
+        if self.activity:
+            self.activity.discover(fresh)

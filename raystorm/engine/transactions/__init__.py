@@ -1,0 +1,1 @@
+"""Trident's exactly-once protocol. `coordinator` opens with the argument."""

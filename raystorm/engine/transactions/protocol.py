@@ -1,0 +1,203 @@
+"""What Trident's stages and the coordinator say to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+import pyarrow as pa
+
+from raystorm.engine.messages import Message
+from raystorm.errors import TopologyError
+
+#: By source, then by partition.
+Positions = Mapping[str, Mapping[str, Any]]
+
+
+class Transaction(NamedTuple):
+    """The tag and scope of a transaction's batches. Each recovery starts a new attempt."""
+
+    txid: int
+    attempt: int
+
+    def take(self, rows: object) -> Self:
+        return self
+
+
+class Range(NamedTuple):
+    """What a transaction read from a partition. It starts where the one before it ended."""
+
+    end: Any
+    rows: int
+
+
+Ranges = dict[str, dict[str, Range]]
+
+#: Before and after every time, in microseconds since the epoch.
+EARLIEST, LATEST = -(2**62), 2**62
+#: Stands for the wall clock, where a source's name stands for its event time.
+PROCESSING = ""
+PartitionStatus = Literal["open", "idle", "ended"]
+#: Stretches of time [start, end), in order and apart.
+Periods = tuple[tuple[int, int], ...]
+
+
+class PartitionTime(NamedTuple):
+    #: The latest event time that is believed, and that of the last row.
+    newest: int = EARLIEST
+    last: int = EARLIEST
+    #: Where it has rows that are ahead of `newest`.
+    ahead: Periods = ()
+    status: PartitionStatus = "open"
+    #: See `Source.place_of`.
+    place: tuple[str, int] = ("", 0)
+
+
+@dataclass(frozen=True)
+class TimeSnapshot:
+    """What time it is once a transaction is sealed."""
+
+    #: The processing time of all its rows.
+    now: int = EARLIEST
+    watermarks: Mapping[str, int] = field(default_factory=dict)
+    #: The sources that have no more input.
+    ended: frozenset[str] = frozenset()
+    #: For each source, times past its watermark whose windows the end of an input has closed.
+    closed: Mapping[str, Periods] = field(default_factory=dict)
+
+    def watermark_of(self, source: str) -> int:
+        return self.watermarks.get(source, EARLIEST)
+
+
+@dataclass(slots=True)
+class Begin(Message):
+    """Forget earlier attempts. Sources go back to the committed positions."""
+
+    attempt: int
+    #: Every write to the space must be guarded by this.
+    fence: bytes
+    positions: Positions
+    times: Mapping[str, Mapping[str, PartitionTime]]
+
+
+@dataclass(slots=True)
+class Abandon(Message):
+    """This attempt has failed. Drop what is held for it, and read nothing until `Begin`."""
+
+    attempt: int
+
+
+@dataclass(slots=True)
+class Open(Message):
+    """Put what the sources read into this transaction. May be repeated, with more that is due."""
+
+    transaction: Transaction
+    #: That of the transaction before it. Rows behind its watermarks are late.
+    before: TimeSnapshot
+    #: Sources that emit once for each txid, and are to do so now.
+    due: frozenset[str] = frozenset()
+    #: If given, read these again and nothing else.
+    replay: Ranges | None = None
+    #: In a replay, the processing time that it had.
+    replayed_at: int | None = None
+
+
+@dataclass(slots=True)
+class Reading(Message):
+    """How a source task is getting on with the open transaction."""
+
+    transaction: Transaction
+    has_rows: bool
+    #: More input is waiting.
+    behind: bool
+    #: How many `Open` messages for this transaction it has carried out in full.
+    opens_done: int
+    #: Its sources that have run out.
+    ended: frozenset[str]
+
+
+@dataclass(slots=True)
+class Times(Message):
+    """Where these partitions stand in event time, with the rows read so far."""
+
+    transaction: Transaction
+    source: str
+    partitions: Mapping[str, PartitionTime]
+
+
+@dataclass(slots=True)
+class Full(Message):
+    """The open transaction should take no more."""
+
+    transaction: Transaction
+
+
+@dataclass(slots=True)
+class Seal(Message):
+    transaction: Transaction
+
+
+@dataclass(slots=True)
+class Sealed(Message):
+    transaction: Transaction
+    ranges: Ranges
+    behind: bool
+
+
+@dataclass(slots=True)
+class Prepared(Message):
+    """This task has done all that can be done before the commit."""
+
+    transaction: Transaction
+    held_bytes: int
+
+
+@dataclass(slots=True)
+class Commit(Message):
+    """Every earlier transaction is committed, and this one's ranges are stored. Write state."""
+
+    transaction: Transaction
+    #: That of the transaction before it, and its own.
+    snapshots: tuple[TimeSnapshot, TimeSnapshot]
+
+
+@dataclass(slots=True)
+class Shelved(Message):
+    """A step that waits for time has written its part of a commit."""
+
+    transaction: Transaction
+    state: str
+    #: Records of that state, to delete with the commit.
+    unused: list[str]
+    #: When it next has work to do, by a source's event time or by `PROCESSING`.
+    next_timers: Mapping[str, int]
+
+
+@dataclass(slots=True)
+class Written(Message):
+    """This task has written its state, and finished all that follows from that."""
+
+    transaction: Transaction
+
+
+@dataclass(slots=True)
+class Committed(Message):
+    """For sources: these positions are final."""
+
+    txid: int
+    positions: Positions
+
+
+@dataclass(slots=True)
+class DeadLetters(Message):
+    transaction: Transaction
+    step: str
+    payload: pa.Buffer
+
+
+@dataclass(slots=True)
+class Retry(Message):
+    """This attempt cannot succeed. With an `error`, only so many more may be made."""
+
+    transaction: Transaction
+    reason: str
+    error: TopologyError | None

@@ -1,0 +1,1 @@
+"""Carries batches between tasks: numbered links, routing, queues and credit."""

@@ -1,0 +1,162 @@
+"""The receiving end of channels: queues, credit, and counting marks."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from raystorm.engine.messages import Credit, Data, EndMarker
+from raystorm.engine.transport import credit
+from raystorm.engine.transport.coalescing import WORTH_JOINING_BYTES, can_join
+from raystorm.engine.transport.links import Transport
+from raystorm.engine.transport.throughput import ThroughputEstimate, Work
+from raystorm.topology.graph import Edge, Graph, TaskId
+
+# A window this many times too small is worth a call of its own.
+_WORTH_TELLING = 3
+_LOOK_AHEAD = 64
+
+
+@dataclass(slots=True)
+class _Debt:
+    """What has been taken from one sender and not yet credited."""
+
+    window_rows: int
+    fitting_rows: int
+    rows: int = 0
+    size_bytes: int = 0
+
+
+@dataclass(slots=True)
+class _Channel:
+    edge: Edge
+    senders: int
+    speed: ThroughputEstimate
+    #: Each entry has the debt of the incarnation that sent it.
+    queue: deque[tuple[TaskId, _Debt, Data | EndMarker]] = field(default_factory=deque)
+    debts: dict[TaskId, _Debt] = field(default_factory=dict)
+    marks: Counter[Hashable] = field(default_factory=Counter)
+
+    def fitting_rows(self) -> int:
+        fitting = self.speed.rows_in(credit.QUEUED_WORK_S / self.senders, calls=2)
+        return max(fitting, credit.MIN_WINDOW_ROWS)
+
+
+class Inbox:
+    def __init__(
+        self, graph: Graph, component: str, transport: Transport, batch_timeout_s: float = 0
+    ) -> None:
+        self._transport = transport
+        self._channels = {
+            number: _Channel(
+                edge,
+                len(graph.tasks_of(edge.source)),
+                ThroughputEstimate(credit.first_window_rows(edge), batch_timeout_s),
+            )
+            for number, edge in graph.inputs_of(component).items()
+        }
+        for channel in self._channels.values():
+            # One queue keeps the order of rows that a task emitted on several streams.
+            channel.queue = self._channels[graph.siblings_of(channel.edge)[0]].queue
+        self._turns = deque(self._channels)
+        self.queued_rows = 0
+
+    def __bool__(self) -> bool:
+        return any(channel.queue for channel in self._channels.values())
+
+    def add(self, sender: TaskId, message: Data | EndMarker) -> None:
+        channel = self._channels[message.channel]
+        debt = channel.debts.get(sender)
+        if debt is None:
+            first = channel.speed.first_rows
+            debt = channel.debts[sender] = _Debt(first, first)
+        channel.queue.append((sender, debt, message))
+        if isinstance(message, Data):
+            self.queued_rows += message.rows
+
+    def forget(self, sender: TaskId) -> None:
+        """The sender was replaced. What it sent is still processed, but earns no credit."""
+        for channel in self._channels.values():
+            channel.debts.pop(sender, None)
+
+    def resize(self, graph: Graph) -> None:
+        for channel in self._channels.values():
+            channel.senders = len(graph.tasks_of(channel.edge.source))
+
+    def forget_end_markers(self, is_stale: Callable[[Hashable], bool]) -> None:
+        for channel in self._channels.values():
+            for scope in list(filter(is_stale, channel.marks)):
+                del channel.marks[scope]
+
+    def take(self, is_open: Callable[[int], bool]) -> tuple[TaskId, Data | EndMarker] | None:
+        """The next data from the open channels in turn, or the last mark of a scope on one."""
+        for _ in range(len(self._turns)):
+            number = self._turns[0]
+            self._turns.rotate(-1)
+            queue = self._channels[number].queue
+            while queue and is_open(number):
+                sender, debt, message = queue.popleft()
+                channel = self._channels[message.channel]
+                if isinstance(message, Data):
+                    self._credit(channel, sender, debt, message)
+                    return sender, message
+                channel.marks[message.scope] += 1
+                if channel.marks[message.scope] == channel.senders:
+                    del channel.marks[message.scope]
+                    return sender, message
+        return None
+
+    def take_followers(self, sender: TaskId, first: Data) -> list[Data]:
+        """The small messages that this sender has queued after that one, as far as they join it."""
+        channel = self._channels[first.channel]
+        queue, rows, size_bytes = channel.queue, first.rows, first.payload.size
+        taken: list[Data] = []
+        passed: list[tuple[TaskId, _Debt, Data | EndMarker]] = []
+        while queue and len(passed) < _LOOK_AHEAD:
+            origin, debt, message = queue[0]
+            if origin != sender:
+                passed.append(queue.popleft())
+                continue
+            if type(message) is not Data or message.channel != first.channel:
+                break
+            rows, size_bytes = rows + message.rows, size_bytes + message.payload.size
+            is_small = rows <= debt.window_rows // 2 and size_bytes < WORTH_JOINING_BYTES
+            if not (is_small and can_join(first.tag, message.tag)):
+                break
+            queue.popleft()
+            self._credit(channel, sender, debt, message)
+            taken.append(message)
+        queue.extendleft(reversed(passed))
+        return taken
+
+    def measure(self, number: int, rows: int, work: Work) -> None:
+        """Record what this many rows took, until the task could take more."""
+        self._channels[number].speed.record(rows, work)
+
+    def widen(self) -> None:
+        """Tell each sender whose window is far too small, without waiting for it to use that up."""
+        for number, channel in self._channels.items():
+            fitting = channel.fitting_rows()
+            for sender, debt in channel.debts.items():
+                if fitting >= _WORTH_TELLING * debt.fitting_rows:
+                    self._repay(number, sender, debt)
+
+    def _credit(self, channel: _Channel, sender: TaskId, debt: _Debt, data: Data) -> None:
+        self.queued_rows -= data.rows
+        if channel.debts.get(sender) is not debt:
+            return
+        debt.rows += data.rows
+        debt.size_bytes += data.payload.size + credit.MESSAGE_OVERHEAD_BYTES
+        # A sender stalls only at a full window, so less than half of one can wait with no timer.
+        half_bytes = credit.window_bytes(channel.senders) // 2
+        if debt.rows >= debt.window_rows // 2 or debt.size_bytes >= half_bytes:
+            self._repay(data.channel, sender, debt)
+
+    def _repay(self, number: int, sender: TaskId, debt: _Debt) -> None:
+        channel = self._channels[number]
+        debt.fitting_rows = channel.fitting_rows()
+        debt.window_rows = min(
+            debt.fitting_rows, channel.speed.trusted_rows, credit.MAX_WINDOW_ROWS
+        )
+        repaid = Credit(number, debt.rows, debt.size_bytes, debt.window_rows, debt.fitting_rows)
+        self._transport.add(sender, repaid)
+        debt.rows = debt.size_bytes = 0

@@ -1,0 +1,199 @@
+"""Runs user code inside a step, through the same invoker as a bolt's."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raystorm.data import batches
+from raystorm.data.batches import Indices
+from raystorm.data.schema import Schema
+from raystorm.engine.host import NEVER
+from raystorm.engine.messages import Broken
+from raystorm.engine.operator import Input
+from raystorm.engine.transactions.protocol import DeadLetters, Transaction
+from raystorm.engine.user_code import dead_letters
+from raystorm.engine.user_code.async_calls import AsyncCalls
+from raystorm.engine.user_code.collector import Collector, Emission, Outlets
+from raystorm.engine.user_code.failures import describe_rows, fatal_error
+from raystorm.engine.user_code.invoker import Invoker
+from raystorm.engine.user_code.retry import retry
+from raystorm.engine.user_code.watchdog import Watchdog
+from raystorm.errors import EmitError, Fail
+from raystorm.operators.base import RowError, StepContext, visible
+from raystorm.operators.scopes import CALL, Scope
+from raystorm.topology.components import DEFAULT_STREAM, Bolt
+from raystorm.topology.functions import is_async
+from raystorm.topology.graph import COORDINATOR
+from raystorm.topology.settings import Options
+
+
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    """The tag of an input: its scope, and all of its fields, of which the code may see fewer."""
+
+    scope: Scope
+    whole: pa.RecordBatch
+
+    def take(self, rows: Indices | slice) -> "_Rows":
+        whole = self.whole[rows] if isinstance(rows, slice) else batches.take(self.whole, rows)
+        return _Rows(self.scope, whole)
+
+
+class _KeepsEncoding(Schema):
+    """Lets a dictionary-encoded column through as it is, for a step that can use that."""
+
+    def conform(self, data: Any) -> pa.RecordBatch:
+        if len(self.names) == 1 and isinstance(data, dict) and tuple(data) == self.names:
+            column = data[self.names[0]]
+            if (
+                isinstance(column, pa.DictionaryArray)
+                and column.type.value_type == self.arrow.types[0]
+                and not (column.null_count or column.dictionary.null_count)
+            ):
+                return pa.record_batch(data)
+        return super().conform(data)
+
+
+#: Takes the scope, the input, the output, and each output row's parent if that is known.
+Receiver = Callable[[Scope, pa.RecordBatch, pa.RecordBatch, Indices | None], None]
+
+
+class Caller:
+    def __init__(
+        self,
+        context: StepContext,
+        code: Bolt,
+        options: Options,
+        emits: Schema | None,
+        receive: Receiver,
+        *,
+        keeps_encoding: bool = False,
+        one_for_one: bool = False,
+    ) -> None:
+        self._context, self._code, self._options, self._receive = context, code, options, receive
+        given = context.inputs[0]
+        self._seen = given.select(Schema.of(code.expects).names) if code.expects else visible(given)
+        if emits is not None and keeps_encoding:
+            emits = _KeepsEncoding(emits.fields)
+        streams = {} if emits is None else {DEFAULT_STREAM: emits}
+        out = Collector(Outlets(context.name, streams, one_for_one=one_for_one))
+        self._invoker = Invoker(context.task, code, options, out, self)
+        self._timeout_s = context.task.graph.timeout_s(options)
+        self._watchdog = Watchdog(self._invoker)
+        self._async = AsyncCalls(self._invoker, self._timeout_s) if is_async(code) else None
+        self.takes_batches = self._invoker.takes_batches
+        code.context = context.user
+        self._hook("prepare", context.user)
+
+    @property
+    def has_room(self) -> bool:
+        return self._async is None or self._async.has_room
+
+    def call(self, scope: Scope, batch: pa.RecordBatch, on_done: Callable[[], None]) -> None:
+        self._context.enter(scope)
+        given = Input(batch.select(self._seen.names), self._seen, _Rows(scope, batch))
+        if self._async is not None:
+            self._async.add(given, on_done)
+            return
+        while (done := self._invoker.run(given)) < len(given) and not self._context.stage.is_stale(
+            scope
+        ):
+            given = given.take(slice(done, None))
+        on_done()
+
+    def poll(self) -> float:
+        return NEVER if self._async is None else self._async.poll()
+
+    def watch(self) -> None:
+        if hung := self._watchdog.overdue(self._timeout_s):
+            row = describe_rows(hung.schema, hung.batch)
+            reason = (
+                f"{self._context.name!r} has spent {self._timeout_s:g} s (timeout_s) on {row}, in"
+            )
+            broken = Broken(f"{reason}\n{self._watchdog.where()}")
+            self._context.task.transport.send_now(COORDINATOR, broken)
+
+    def close(self) -> None:
+        self._hook("close")
+        if self._async is not None:
+            self._async.close()
+
+    # What the invoker calls
+
+    def deliver(self, given: Input, emission: Emission) -> None:
+        rows = _rows_of(given)
+        parents = None
+        if not isinstance(emission.parents, int):
+            parents = emission.parents
+        elif emission.parents >= 0 or len(given) == 1:
+            parents = np.full(len(emission.batch), max(emission.parents, 0))
+        if parents is not None and len(parents) and parents.min() < 0:
+            # Rows emitted by batch code, which does not say where they come from.
+            parents = np.zeros_like(parents) if len(given) == 1 else None
+        try:
+            self._receive(rows.scope, rows.whole, emission.batch, parents)
+        except EmitError as error:
+            self._context.stage.fail(self._context.name, rows.scope, rows.whole, error)
+
+    def tries(self, given: Input) -> int:
+        in_transaction = isinstance(_rows_of(given).scope, Transaction)
+        return self._context.task.graph.settings.max_tries if in_transaction else 1
+
+    def hand_back(self, given: Input, error: Exception) -> bool:
+        context, scope = self._context, _rows_of(given).scope
+        asks_for_replay = isinstance(error, Fail) and self._options.on_error != "dead_letter"
+        if asks_for_replay and isinstance(scope, Transaction):
+            blamed = RowError(error, describe_rows(given.schema, given.batch))
+            context.stage.fail(context.name, scope, None, blamed)
+        return context.stage.is_stale(scope)
+
+    def give_up(self, given: Input, error: Exception) -> None:
+        context, rows = self._context, _rows_of(given)
+        if not isinstance(rows.scope, Transaction):
+            context.stage.fail(context.name, rows.scope, rows.whole, error)
+        elif self._options.on_error == "dead_letter":
+            letters = dead_letters.make(context.task, context.name, rows.whole, error)
+            context.task.tell_coordinator(
+                DeadLetters(rows.scope, context.name, batches.encode(letters))
+            )
+        else:
+            what = f"step {context.name!r} gave up on a row after {self.tries(given)} tries:"
+            raise fatal_error(what, context.name, error, describe_rows(given.schema, given.batch))
+
+    def _hook(self, name: str, *arguments: Any) -> None:
+        def call() -> None:
+            result = getattr(self._code, name)(*arguments)
+            if self._async is not None and inspect.isawaitable(result):
+                self._async.run(result)
+
+        retry(self._context.task, f"{name} of {self._context.name!r}", call, options=self._options)
+
+
+def _rows_of(given: Input) -> _Rows:
+    assert isinstance(given.tag, _Rows)
+    return given.tag
+
+
+def by_call(batch: pa.RecordBatch) -> list[pa.RecordBatch]:
+    """One batch for each DRPC call that has rows in this one."""
+    calls = batch[CALL].to_numpy()
+    if calls.min() == calls.max():
+        return [batch]
+    return [batch.take(rows) for _, rows in batches.split_by(calls, int(calls.max()) + 1)]
+
+
+def with_result(code: Bolt, change: Callable[[Any, Any], Any]) -> None:
+    """Have the input of `execute`, and what it returns, pass through `change`."""
+    execute = code.execute
+
+    async def awaiting(given: Any) -> Any:
+        return change(given, await execute(given))
+
+    if inspect.iscoroutinefunction(execute):
+        code.execute = awaiting  # type: ignore[method-assign]
+    else:
+        code.execute = lambda given: change(given, execute(given))  # type: ignore[method-assign]

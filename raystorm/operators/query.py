@@ -1,0 +1,141 @@
+"""Steps that add to each row what a state holds for it."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raystorm.data import batches
+from raystorm.data.folds import Fold
+from raystorm.data.schema import Schema
+from raystorm.engine.transactions.protocol import Transaction
+from raystorm.engine.user_code.retry import retry
+from raystorm.operators.apply import Apply
+from raystorm.operators.base import Step, StepContext, joined
+from raystorm.operators.persist import KeptAggregate, PartitionPersist
+from raystorm.operators.scopes import Scope
+from raystorm.operators.stores import SpaceStore, Store
+from raystorm.state.custom import State
+from raystorm.state.lookups import Lookup
+from raystorm.topology.components import BatchBolt, Bolt
+
+
+@dataclass
+class _Query(Step):
+    keys: tuple[str, ...]
+
+    def reads(self, port: int, wanted: Set[str], given: Schema) -> Set[str]:
+        return {*wanted, *self.keys}
+
+    def push(self, scope: Scope, port: int, batch: pa.RecordBatch) -> None:
+        context, keys = self.context, batch.select(self.keys)
+        if isinstance(scope, Transaction):
+            tries = context.task.graph.settings.max_tries
+            answers, parents = retry(
+                context.task, context.name, lambda: self._ask(keys), tries=tries
+            )
+        else:
+            answers, parents = self._ask(keys)
+        context.emit(
+            scope, joined(batch if parents is None else batches.take(batch, parents), answers)
+        )
+
+    def _ask(self, keys: pa.RecordBatch) -> tuple[pa.RecordBatch, Any]:
+        raise NotImplementedError
+
+
+@dataclass
+class QueryAggregate(_Query):
+    """State in the space is read where the rows are, as of the last commit, with no shuffle."""
+
+    state: str
+    fold: Fold
+    #: None for state in a backing map, which is read in its own tasks, through their cache.
+    cache_bytes: int | None
+
+    def describe(self) -> str:
+        return f"query {self.state}"
+
+    def open(self, context: StepContext) -> None:
+        super().open(context)
+        self._own = None
+        if self.cache_bytes is not None:
+            self._own = SpaceStore(context, self.state, self.fold, self.cache_bytes)
+
+    def _ask(self, keys: pa.RecordBatch) -> tuple[pa.RecordBatch, Any]:
+        store: Store
+        if self._own:
+            store = self._own
+        else:
+            owner = self.context.stage.step(self.state)
+            assert isinstance(owner, KeptAggregate)
+            store = owner.store
+        columns = [k.cast(t) for k, t in zip(keys.columns, self.fold.keys.arrow.types, strict=True)]
+        results = self.fold.finish(*store.lookup(columns, len(keys)))
+        return results.select(self.fold.values.names), None
+
+
+@dataclass
+class QueryLookup(_Query):
+    lookup: Lookup
+    emits: Schema
+
+    def describe(self) -> str:
+        return f"query {type(self.lookup).__name__}"
+
+    def open(self, context: StepContext) -> None:
+        super().open(context)
+        retry(
+            context.task, f"prepare of {context.name!r}", lambda: self.lookup.prepare(context.user)
+        )
+
+    def close(self) -> None:
+        retry(self.context.task, f"close of {self.context.name!r}", self.lookup.close)
+
+    def _ask(self, keys: pa.RecordBatch) -> tuple[pa.RecordBatch, Any]:
+        answers, parents = self.lookup.lookup(keys)
+        batch = self.emits.to_batch(answers)
+        if len(batch) != len(keys if parents is None else parents):
+            raise ValueError(f"{len(batch)} answers do not match the keys or their indices")
+        return batch, None if parents is None else np.asarray(parents, np.intp)
+
+
+class StateFunction(Bolt):
+    """Calls `function(state, row)` on whichever shard the step has chosen."""
+
+    stateless = True
+    state: State
+
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        self.function = function
+
+    def execute(self, row: Any, /) -> Any:
+        return self.function(self.state, row)
+
+
+class BatchStateFunction(StateFunction, BatchBolt):
+    pass
+
+
+@dataclass(kw_only=True)
+class QueryState(Apply):
+    """Runs in the tasks of a user's own state."""
+
+    state: str
+    keys: tuple[str, ...]
+
+    def describe(self) -> str:
+        return f"query {self.state}"
+
+    def reads(self, port: int, wanted: Set[str], given: Schema) -> Set[str]:
+        return {*super().reads(port, wanted, given), *self.keys}
+
+    def push(self, scope: Scope, port: int, batch: pa.RecordBatch) -> None:
+        owner = self.context.stage.step(self.state)
+        assert isinstance(owner, PartitionPersist)
+        assert isinstance(self.code, StateFunction)
+        for state, rows in owner.shares(batch, self.keys):
+            self.code.state = state
+            super().push(scope, port, rows)

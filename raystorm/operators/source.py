@@ -1,0 +1,262 @@
+"""The step that puts a source's rows into the open transaction."""
+
+import copy
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from raystorm.data import batches
+from raystorm.data.schema import Schema
+from raystorm.engine.host import NEVER
+from raystorm.engine.messages import Message
+from raystorm.engine.sources.activity import Activity, PartitionEvent
+from raystorm.engine.sources.partitions import own_partitions
+from raystorm.engine.sources.read_ahead import ReadAhead, SpoutBatch
+from raystorm.engine.sources.reader_thread import BLOCKED_S
+from raystorm.engine.transactions.protocol import Begin, Committed, Open, Range, Transaction
+from raystorm.engine.transport.throughput import Lap, ThroughputEstimate
+from raystorm.operators.base import Step, StepContext
+from raystorm.operators.batch_spout import BatchSpout
+from raystorm.operators.partition_clocks import PartitionClocks
+from raystorm.operators.source_threads import (
+    BatchSpoutThread,
+    Job,
+    PartitionThread,
+    Signal,
+    TransactionalThread,
+)
+from raystorm.topology.settings import Options
+from raystorm.topology.sources import Source
+
+# A read is sized to keep the stage busy for about this long, so that a seal never waits longer.
+_BATCH_S = 0.2
+_FIRST_BATCH_ROWS = 16
+_MAX_BATCH_ROWS = 1 << 20
+_JOINED_BYTES = 1 << 20
+# A trickle is gathered for this long, and a reader that is silent for this long has caught up.
+_LINGER_S = 0.004
+_PATIENCE_S = 0.1
+_LOOK_AGAIN_S = 60.0
+
+
+@dataclass
+class Read(Step):
+    source: Source | BatchSpout
+    emits: Schema
+    options: Options
+    #: Most rows that one task reads into one transaction.
+    transaction_rows: int | None
+    #: Set if its rows have an event time: how long a silent partition holds the watermark.
+    idle_s: float | None = None
+
+    def describe(self) -> str:
+        return f"read {type(self.source).__name__}"
+
+    def open(self, context: StepContext) -> None:
+        super().open(context)
+        self._reader_thread = self._new_reader_thread()
+        self._read_ahead = ReadAhead(context.task.host.wake)
+        self._items: deque[SpoutBatch | Signal | PartitionEvent] = deque()
+        self.clocks: PartitionClocks | None = None
+        self._activity: Activity | None = None
+        self._batch_rows = _FIRST_BATCH_ROWS
+        self._timing: tuple[int, Lap] | None = None
+        self._speed = ThroughputEstimate(_FIRST_BATCH_ROWS, context.task.batch_timeout_s)
+        self._reads_freely = self._read_in_full = False
+        self._transaction: Transaction | None = None
+        #: What the feeder was told since the last `Begin`, until it has acted on that.
+        self._unheard: list[tuple[str, tuple[Any, ...]]] = []
+        self._rows = 0
+        self.ranges: dict[str, Range] = {}
+        self.jobs = 0
+        self.has_ended = False
+        self._behind_until = self._next_push = self._rests_until = -NEVER
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether its last read was a full one. A reader that then blocks has caught up too."""
+        return self.context.task.host.now() < self._behind_until or self._timing is not None
+
+    @property
+    def is_full(self) -> bool:
+        return self._rows >= (self.transaction_rows or NEVER) and not self.jobs
+
+    def on_message(self, message: Message) -> None:
+        name = self.context.name
+        match message:
+            case Begin():
+                self._begin(message)
+            case Open():
+                self._transaction = message.transaction
+                if name in message.due or name in (message.replay or {}):
+                    self.jobs += 1
+                    replay = message.replay[name] if message.replay else None
+                    self._tell("assign", Job(message.transaction.txid, replay))
+                elif message.replay is None and not self._reads_freely:
+                    self._reads_freely = True
+                    self._tell("read_freely")
+            case Committed() if name in message.positions:
+                self._tell("committed", message.txid, message.positions[name])
+
+    def seal(self) -> dict[str, Range]:
+        ranges, self.ranges, self._transaction, self._rows = self.ranges, {}, None, 0
+        return ranges
+
+    def poll(self) -> float:
+        due = min(self._push(), self._notice_blocking())
+        return min(due, self.context.task.host.now() + BLOCKED_S / 2) if self._unheard else due
+
+    def _push(self) -> float:
+        read_ahead, context = self._read_ahead, self.context
+        if self._reader_thread.fatal:
+            raise self._reader_thread.fatal
+        if self._unheard and not self._reader_thread.has_callbacks:
+            self._unheard.clear()
+        elif self._unheard and self._reader_thread.is_blocked:
+            self._replace_reader_thread()
+        # Set before looking, so that a batch added in between still wakes the task.
+        read_ahead.task_sleeps = True
+        self._measure()
+        if not self._may_push():
+            return NEVER
+        now = context.task.host.now()
+        if now < self._next_push and read_ahead.items and read_ahead.room:
+            return self._next_push
+        if now < self._rests_until:
+            return self._rests_until
+        if not self._items:
+            self._items += read_ahead.take(NEVER)[0]
+        taken = self._take_items()
+        # Reading goes on while these rows are processed.
+        self._allow()
+        if not taken:
+            return self._behind_until if now < self._behind_until else NEVER
+        assert self._transaction is not None
+        batch = batches.concat([part.select(context.schema.names) for part in taken])
+        self._timing = len(batch), context.task.stopwatch.start()
+        context.task.note_read(context.name, batch)
+        context.emit(self._transaction, batch)
+        if self.clocks:
+            self.clocks.current = None
+        context.task.router.flush()
+        self._measure()
+        now, host = context.task.host.now(), context.task.host
+        self._behind_until = now + _PATIENCE_S if self._read_in_full else -NEVER
+        self._next_push = now + (0 if self.is_behind else _LINGER_S * host.patience)
+        return now
+
+    def close(self) -> None:
+        self._read_ahead.allowance, self._transaction = 0, None
+        self._reader_thread.post(self._reader_thread.close)
+
+    @property
+    def is_calm(self) -> bool:
+        if self._reader_thread.fatal:
+            raise self._reader_thread.fatal
+        return not self._reader_thread.has_callbacks or self._reader_thread.is_blocked
+
+    def _notice_blocking(self) -> float:
+        """On an endless input, a read that blocks is as silent as reads that find nothing."""
+        if not (self._activity and self.clocks and self.idle_s):
+            return NEVER
+        if getattr(self.source, "bounded", True):
+            return NEVER
+        now = self.context.task.host.now()
+        name, since = self._activity.awaited or (None, now)
+        if name and now >= since + self.idle_s and not self._items and not self._read_ahead.items:
+            self.clocks.update(name, status="idle")
+        return now + min(self.idle_s / 4, _LOOK_AGAIN_S)
+
+    def _may_push(self) -> bool:
+        return (
+            self._transaction is not None
+            and not self.is_full
+            and self.context.stage.is_open(self.context.name)
+        )
+
+    def _take_items(self) -> list[Any]:
+        """Small batches, as from many partitions, are joined: each push has a fixed cost."""
+        taken: list[Any] = []
+        size_bytes = rows = 0
+        while self._items:
+            item = self._items[0]
+            if isinstance(item, Signal):
+                self.jobs -= item is Signal.JOB_DONE
+                self.has_ended |= item is Signal.ENDED
+                self._read_in_full, self._behind_until = False, -NEVER
+            elif isinstance(item, PartitionEvent):
+                assert self.clocks is not None
+                self.clocks.update(item.partition, status=item.status)
+            elif self.is_full or size_bytes > _JOINED_BYTES or rows >= self._batch_rows:
+                break
+            else:
+                assert item.place is not None
+                partition, count = item.place.partition, item.batch.num_rows
+                if self.clocks and not self.clocks.admit(partition):
+                    break
+                before = self.ranges.get(partition, Range(None, 0))
+                self.ranges[partition] = Range(item.place.position, before.rows + count)
+                taken.append(item.batch)
+                self._rows, rows = self._rows + count, rows + count
+                size_bytes += item.batch.nbytes
+                self._read_in_full = 2 * rows >= self._batch_rows or size_bytes > _JOINED_BYTES // 8
+            self._items.popleft()
+        return taken
+
+    def _allow(self) -> None:
+        wanted = self._batch_rows
+        if self.transaction_rows and not self.jobs:
+            wanted = min(wanted, self.transaction_rows - self._rows)
+        had_room = self._read_ahead.room
+        self._read_ahead.allowance = 0 if self._items else wanted
+        # One that has nothing to read would only wake this task again.
+        if self._read_ahead.room and not had_room and not self._reader_thread.ended:
+            self._reader_thread.worker.wake()
+
+    def _measure(self) -> None:
+        """Time a push until the stage could take another."""
+        task = self.context.task
+        if self._timing is not None and self.context.stage.is_open(self.context.name):
+            (rows, lap), self._timing = self._timing, None
+            work = task.stopwatch.read(lap)
+            self._speed.record(rows, work)
+            self._rests_until = task.host.now() + work.rest_s * task.host.patience
+        fitting = max(self._speed.rows_in(_BATCH_S, calls=1), 1)
+        self._batch_rows = min(fitting, self._speed.trusted_rows, _MAX_BATCH_ROWS)
+
+    def _begin(self, begin: Begin) -> None:
+        self._read_ahead.allowance = 0
+        self._read_ahead = ReadAhead(self.context.task.host.wake)
+        self._items.clear()
+        self.seal()
+        self.jobs, self._reads_freely, self.has_ended = 0, False, False
+        name, task, user_context = self.context.name, self.context.task, self.context.user
+        if self.idle_s is not None:
+            first = task.graph.partitions[name]
+            own = own_partitions(first, first, user_context.task_index, user_context.task_count)
+            self.clocks = PartitionClocks(own, begin.times[name], self.source.place_of)
+            self._activity = Activity(self.idle_s, task.host.now)
+        self._unheard = [("begin", (self._read_ahead, begin.positions[name], self._activity))]
+        self._reader_thread.post(self._reader_thread.begin, *self._unheard[0][1])
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        self._reader_thread.post(getattr(self._reader_thread, method), *arguments)
+        if self._unheard:
+            self._unheard.append((method, arguments))
+
+    def _replace_reader_thread(self) -> None:
+        """A new attempt cannot wait for a blocked read. Its thread ends when that returns."""
+        self._reader_thread.abandon()
+        self._reader_thread = self._new_reader_thread()
+        for method, arguments in self._unheard:
+            self._reader_thread.post(getattr(self._reader_thread, method), *arguments)
+
+    def _new_reader_thread(self) -> TransactionalThread:
+        source = copy.copy(self.source)
+        reader_thread: TransactionalThread
+        if isinstance(source, BatchSpout):
+            reader_thread = BatchSpoutThread(self.context, source, self.emits, self.options)
+        else:
+            reader_thread = PartitionThread(self.context, source, self.emits, self.options)
+        reader_thread.post(reader_thread.open)
+        return reader_thread

@@ -1,0 +1,268 @@
+"""The steps that keep windows: tumbling and sliding ones, sessions, and windows of so many rows."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raystorm.data import batches
+from raystorm.data.batches import Indices
+from raystorm.data.groups import Groups
+from raystorm.data.schema import Schema
+from raystorm.engine.transactions.protocol import EARLIEST, LATEST
+from raystorm.operators.scopes import Scope
+from raystorm.operators.windows.entries import (
+    LAST,
+    TIME,
+    by_key,
+    changes,
+    combined,
+    greatest,
+    numbered,
+    numbers,
+    ordering_within,
+    samples,
+    with_columns,
+)
+from raystorm.operators.windows.keyed import Keyed
+from raystorm.operators.windows.kinds import Counted, Session, Sliding
+from raystorm.operators.windows.sorted_blocks import DUE, Timeline
+from raystorm.operators.windows.spreading import FIRST, OWNER, STOP, condensed, spread
+from raystorm.operators.windows.timed import Results, Timed
+from raystorm.operators.windows.times import Micros, from_micros
+from raystorm.space.shelf import Block, Shelf
+
+_SEEN = "__seen"
+
+_Kept = Generator[pa.RecordBatch, None, pa.RecordBatch]
+
+
+@dataclass(kw_only=True)
+class _Windows(Timed):
+    #: The type of a result's start and end.
+    bounds: pa.DataType
+
+    def describe(self) -> str:
+        return self._layout()
+
+    def _report(
+        self,
+        scope: Scope,
+        entries: pa.RecordBatch,
+        groups: Groups,
+        bounds_of: Callable[[Indices], tuple[pa.Array, pa.Array]],
+    ) -> Results:
+        for results, rows in self.summary.results(scope, entries, groups):
+            keys = {key: entries[key].take(rows) for key in self.keys.names}
+            start, end = bounds_of(rows)
+            yield with_columns(results, keys | {"start": start, "end": end})
+
+    def _spread(
+        self,
+        scope: Scope,
+        entries: pa.RecordBatch,
+        keys: Groups,
+        limits: Indices,
+        bounds_of: Callable[[pa.RecordBatch, Indices], tuple[pa.Array, pa.Array]],
+    ) -> _Kept:
+        """Report each key's windows below its limit, and return what later ones need."""
+        owned = with_columns(entries, {OWNER: keys.ids.astype(np.int64)})
+        passes = spread(self.summary, owned, limits)
+        while True:
+            try:
+                copies, groups = next(passes)
+            except StopIteration as end:
+                return end.value
+            yield from self._report(scope, copies, groups, lambda rows: bounds_of(copies, rows))  # noqa: B023
+
+    def _in_time(self, starts: Micros, ends: Micros) -> tuple[pa.Array, pa.Array]:
+        return from_micros(starts, self.bounds), from_micros(ends, self.bounds)
+
+
+@dataclass(kw_only=True)
+class SlidingWindows(_Windows):
+    """Window n starts at n slides. An entry waits for the end of the first of its windows."""
+
+    window: Sliding
+
+    def _layout(self) -> str:
+        return str(self.window)
+
+    def _schemas(self) -> dict[str, Schema]:
+        own = numbers(TIME, FIRST, STOP, DUE)
+        return {"panes": combined(self.keys, self.summary.payload, own)}
+
+    def _mount(self, shelf: Shelf, parts: Mapping[str, list[Block]]) -> None:
+        self._panes = Timeline(shelf, self._schemas()["panes"], parts["panes"])
+
+    def _parts(self) -> dict[str, list[Block]]:
+        return {"panes": self._panes.blocks}
+
+    def _admit(self, entries: pa.RecordBatch, given: pa.RecordBatch) -> None:
+        times = entries[TIME].to_numpy()
+        firsts, stops = self._first_open_at(times), times // self.window.slide + 1
+        entries = with_columns(entries, {FIRST: firsts, STOP: stops})
+        # With a slide longer than the window, some rows are in none.
+        has_gaps = self.window.slide > self.window.length
+        self._put(entries.filter(firsts < stops) if has_gaps else entries)
+
+    def _advance(self, scope: Scope, watermark: int) -> Results:
+        while self._panes.next_due <= watermark:
+            # Nothing is looked up, so small chunks cost no more reads, and they stay in the cache.
+            entries = self._panes.take(until := self._panes.reach(watermark, chunks=0.25))
+            if len(entries):
+                keys = by_key(entries, self.keys.names)
+                limit = min(self._first_open_at(until), int(entries[STOP].to_numpy().max()))
+                limits = np.full(keys.count, limit)
+                self._put((yield from self._spread(scope, entries, keys, limits, self._bounds)))
+
+    def _tidy(self) -> None:
+        def condense(entries: pa.RecordBatch) -> pa.RecordBatch:
+            return condensed(self.summary, entries, by_key(entries, self.keys.names))
+
+        self._panes.tidy(condense if self.summary.condenses else None)
+
+    def _next_due(self) -> int:
+        return self._panes.next_due
+
+    def _first_open_at(self, time: Any) -> Any:
+        return (time - self.window.length) // self.window.slide + 1
+
+    def _put(self, entries: pa.RecordBatch) -> None:
+        ends = entries[FIRST].to_numpy() * self.window.slide + self.window.length
+        self._panes.put(with_columns(entries, {DUE: ends}))
+
+    def _bounds(self, copies: pa.RecordBatch, rows: Indices) -> tuple[pa.Array, pa.Array]:
+        starts = copies[FIRST].to_numpy()[rows] * self.window.slide
+        return self._in_time(starts, starts + self.window.length)
+
+
+@dataclass(kw_only=True)
+class Sessions(_Windows, Keyed):
+    """Entries come in order of their first row, so a key has at most one open session stored."""
+
+    window: Session
+
+    def _layout(self) -> str:
+        return str(self.window)
+
+    def _waiting_columns(self) -> Schema:
+        return numbers(LAST)
+
+    def _stored_columns(self) -> Schema:
+        return combined(self.summary.payload, numbers(TIME, LAST))
+
+    def _admit(self, entries: pa.RecordBatch, given: pa.RecordBatch) -> None:
+        lasts = given[LAST] if LAST in given.schema.names else entries[TIME]
+        super()._admit(with_columns(entries, {LAST: lasts}), given)
+
+    def _process(
+        self, scope: Scope, stored: pa.RecordBatch, fresh: pa.RecordBatch, watermark: int
+    ) -> _Kept:
+        entries = batches.concat([stored, fresh])
+        sessions, starts, ends = self._sessions_of(entries)
+        is_closed = ends <= watermark
+        if is_closed.any():
+            closed, groups = _of_groups(entries, sessions, is_closed)
+            spans = starts[is_closed][groups.ids], ends[is_closed][groups.ids]
+            yield from self._report(
+                scope, closed, groups, lambda rows: self._in_time(*(each[rows] for each in spans))
+            )
+        kept, groups = _of_groups(entries, sessions, ~is_closed)
+        starts, ends = starts[~is_closed][groups.ids], ends[~is_closed][groups.ids]
+        whole = {TIME: starts, LAST: ends - self.window.gap} if self.summary.condenses else {}
+        return self.summary.condense(with_columns(kept, whole | {DUE: ends}), groups)
+
+    def _sessions_of(self, entries: pa.RecordBatch) -> tuple[Groups, Micros, Micros]:
+        """Each entry's session, and each session's start and end."""
+        keys = by_key(entries, self.keys.names)
+        firsts, lasts = entries[TIME].to_numpy(), entries[LAST].to_numpy()
+        # With a key's starts and ends sorted apart, a gap lies where the two do not interleave.
+        order = ordering_within(keys, firsts)
+        starts = firsts[order]
+        ends = lasts[ordering_within(keys, lasts)] + self.window.gap
+        opens = changes(keys.ids[order])
+        opens[1:] |= starts[1:] >= ends[:-1]
+        return numbered(order, opens), starts[opens], ends[np.roll(opens, -1)]
+
+
+@dataclass(kw_only=True)
+class CountedWindows(_Windows, Keyed):
+    """Window n ends after n + 1 slides. Each of a key's entries has its count and its last time."""
+
+    window: Counted
+    _closes_every_key = True
+
+    def _layout(self) -> str:
+        return str(self.window)
+
+    def _stored_columns(self) -> Schema:
+        return combined(self.summary.payload, numbers(TIME, FIRST, STOP, _SEEN, LAST))
+
+    def _process(
+        self, scope: Scope, stored: pa.RecordBatch, fresh: pa.RecordBatch, watermark: int
+    ) -> _Kept:
+        length, slide = self.window.length, self.window.slide
+        entries, spells, seen, lasts = self._numbered(stored, fresh)
+        expiries = np.full(spells.count, LATEST)
+        if self.window.expire is not None:
+            expiries = lasts + self.window.expire
+        is_over = expiries <= watermark
+        totals = {_SEEN: seen, LAST: lasts, DUE: expiries}
+        entries = with_columns(entries, {name: each[spells.ids] for name, each in totals.items()})
+
+        def bounds(copies: pa.RecordBatch, rows: Indices) -> tuple[pa.Array, pa.Array]:
+            ends = (copies[FIRST].to_numpy()[rows] + 1) * slide
+            counted = np.minimum(ends, copies[_SEEN].to_numpy()[rows])
+            return pa.array((ends - length).clip(0)), pa.array(counted)
+
+        # One that is over reports the window that it was filling, too.
+        limits = np.where(is_over, -(-seen // slide), seen // slide)
+        is_live = entries[FIRST].to_numpy() < entries[STOP].to_numpy()
+        live = Groups(spells.ids[is_live], spells.count, [])
+        left = yield from self._spread(scope, entries.filter(is_live), live, limits, bounds)
+        left = left.filter(~is_over[left[OWNER].to_numpy()])
+        owners = Groups(left[OWNER].to_numpy(), spells.count, [])
+        # A key whose rows are all reported still needs its count: an entry of no window has it.
+        is_bare = ~is_over & (np.bincount(owners.ids, minlength=spells.count) == 0)
+        bare = entries.take(samples(spells)[is_bare])
+        left = condensed(self.summary, left.drop_columns([OWNER]), owners)
+        return batches.concat([left, with_columns(bare, {STOP: bare[FIRST]})])
+
+    def _numbered(
+        self, stored: pa.RecordBatch, fresh: pa.RecordBatch
+    ) -> tuple[pa.RecordBatch, Groups, Indices, Indices]:
+        """All entries, in *spells* between expiries, and the count and last time of each spell."""
+        zeros = np.zeros(len(fresh), np.int64)
+        fresh = with_columns(fresh, {FIRST: zeros, STOP: zeros, _SEEN: zeros, LAST: fresh[TIME]})
+        entries = batches.concat([stored, fresh.select(stored.schema.names)])
+        keys = by_key(entries, self.keys.names)
+        order, _ = keys.members()
+        entries, is_fresh = entries.take(order), order >= len(stored)
+        times, opens = entries[LAST].to_numpy(), changes(keys.ids[order])
+        if self.window.expire is not None:
+            opens[1:] |= times[1:] - times[:-1] >= self.window.expire
+        spells = Groups(np.cumsum(opens) - 1, int(opens.sum()), [])
+        earlier: Indices = np.cumsum(is_fresh) - is_fresh
+        before = greatest(spells, entries[_SEEN].to_numpy(), 0)
+        ranks = earlier + (before - earlier[opens])[spells.ids]
+        runs = {
+            FIRST: ranks // self.window.slide,
+            STOP: (ranks + self.window.length) // self.window.slide,
+        }
+        runs = {name: np.where(is_fresh, runs[name], entries[name].to_numpy()) for name in runs}
+        seen = before + np.bincount(spells.ids[is_fresh], minlength=spells.count)
+        return with_columns(entries, runs), spells, seen, greatest(spells, times, EARLIEST)
+
+
+def _of_groups(
+    entries: pa.RecordBatch, groups: Groups, chosen: batches.Mask
+) -> tuple[pa.RecordBatch, Groups]:
+    """The entries of the chosen groups, and those groups numbered afresh."""
+    if chosen.all():
+        return entries, groups
+    rows = chosen[groups.ids]
+    ids = (np.cumsum(chosen) - 1)[groups.ids[rows]]
+    return entries.filter(rows), Groups(ids, int(chosen.sum()), [])

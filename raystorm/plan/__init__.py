@@ -1,0 +1,1 @@
+"""From Trident's logical plan to the tasks that run it."""

@@ -1,0 +1,99 @@
+"""Works out, from a topology's steps, which time each stream has and which sources share one."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from raystorm.engine.transactions.watermarks import EventClock, Reach, Span, Timing
+from raystorm.operators.reshape import Pass, Project
+from raystorm.operators.source import Read
+from raystorm.operators.windows.interval_join import IntervalJoin
+from raystorm.operators.windows.stamping import Pick, Stamp
+from raystorm.operators.windows.timed import Timed
+from raystorm.operators.windows.times import TimeField
+from raystorm.operators.windows.windowing import Sessions, SlidingWindows
+from raystorm.plan.logical import Nodes
+
+
+def sources_of(nodes: Nodes, name: str) -> frozenset[str]:
+    """Those that its rows come from. Dead letters that re-enter are not input."""
+    return frozenset(
+        node.name
+        for node in nodes.upstream_of(name)
+        if isinstance(node.step, Read) and not getattr(node.step.source, "is_auxiliary", False)
+    )
+
+
+def was_stamped(nodes: Nodes, name: str) -> bool:
+    return any(isinstance(node.step, Stamp) for node in nodes.upstream_of(name))
+
+
+def time_of(nodes: Nodes, name: str) -> TimeField | None:
+    """A stream keeps its event time for as long as it keeps the field."""
+    node, step = nodes[name], nodes[name].step
+    if isinstance(step, Stamp | Timed):
+        return step.time if isinstance(step, Stamp) else step.result_time
+    if isinstance(step, Pick) and step.late:
+        return None
+    inputs = [each for each in node.inputs if sources_of(nodes, each)]
+    times = [time for each in inputs if (time := time_of(nodes, each))]
+    if not times or len(times) < len(inputs):
+        return None
+    time = times[0]
+    if isinstance(step, Project):
+        names = [new for new, old in step.sources.items() if old == time.name]
+        return replace(time, name=names[0]) if names else None
+    if isinstance(step, Pass) and any(
+        (t.name, t.offset) != (time.name, time.offset) for t in times
+    ):
+        return None
+    kept = node.schema.fields.get(time.name)
+    if kept is None or kept.arrow != nodes[inputs[0]].schema.fields[time.name].arrow:
+        return None
+    sources = frozenset().union(*(each.sources for each in times))
+    return replace(time, sources=sources, delay=max(each.delay for each in times))
+
+
+def timing_of(nodes: Nodes) -> Timing | None:
+    """None if no step cares about time."""
+    steps = [node.step for node in nodes.values()]
+    lags = {step.source: step.lag for step in steps if isinstance(step, Stamp)}
+    timed = [step for step in steps if isinstance(step, Timed)]
+    if not lags and not timed:
+        return None
+    shared = [frozenset([source]) for source in lags]
+    for step in timed:
+        if step.times:
+            met = [group for group in shared if group & step.sources]
+            shared = [*(group for group in shared if group not in met), frozenset().union(*met)]
+    reaches = list(_reaches(nodes))
+    clocks = [
+        EventClock(
+            {source: lags[source] for source in sorted(group)},
+            tuple(reach for reach in reaches if reach.sources <= group),
+        )
+        for group in shared
+    ]
+    return Timing(tuple(clocks), frozenset().union(*(step.sources for step in timed)))
+
+
+def _reaches(nodes: Nodes) -> Iterator[Reach]:
+    """That of each step in event time."""
+    passed: dict[str, set[tuple[Span, ...]]] = {}
+    for name, node in nodes.items():
+        step = node.step
+        inputs = [each for each in node.inputs if sources_of(nodes, each)]
+        passed[name] = {path for each in inputs for path in passed[each]} or {()}
+        if isinstance(step, Timed) and step.times:
+            paths = {(*path, _span(step)) for path in passed[name]}
+            yield Reach(step.sources, frozenset(paths))
+            # The results of the others keep their rows' times.
+            if isinstance(step, SlidingWindows | Sessions):
+                passed[name] = paths
+
+
+def _span(step: Timed) -> Span:
+    if isinstance(step, SlidingWindows):
+        return Span(step.window.length, step.window.slide)
+    if isinstance(step, IntervalJoin):
+        return Span(max(step.interval.before, step.interval.after) + 1)
+    return Span(step.window.gap if isinstance(step, Sessions) else 0)

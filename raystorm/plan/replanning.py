@@ -1,0 +1,69 @@
+"""Plans a topology again for a rebalance. Which steps are fused depends on their tasks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from raystorm.engine.transactions.coordinator import Roles
+from raystorm.operators.base import Step
+from raystorm.operators.batch_spout import BatchSpout
+from raystorm.operators.drpc import Reply
+from raystorm.operators.source import Read
+from raystorm.plan import planner
+from raystorm.plan.logical import Nodes
+from raystorm.topology.graph import COORDINATOR, Graph
+from raystorm.topology.naming import look_up
+from raystorm.topology.sources import Source
+
+
+@dataclass(frozen=True)
+class Replanner:
+    #: Without their steps, which the graph's code has, and which may hold a whole table.
+    outline: Nodes
+    collected: Sequence[str]
+    default_parallelism: int
+    overrides: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, nodes: Nodes, collected: Sequence[str], default_parallelism: int) -> Self:
+        outline = Nodes({name: replace(node, step=Step()) for name, node in nodes.items()})
+        return cls(outline, collected, default_parallelism)
+
+    def __call__(self, graph: Graph, tasks: Mapping[str, int]) -> Graph:
+        for name in tasks:
+            look_up(self.outline, name, "step or state")
+        steps = {p.name: p.step for stage in graph.components for p in graph.code[stage].steps}
+        nodes = Nodes({n: replace(node, step=steps[n]) for n, node in self.outline.items()})
+        overrides = (*(each for each in self.overrides if each[0] not in tasks), *tasks.items())
+        planned = planner.plan(nodes, self.collected, self.default_parallelism, overrides)
+        sources = {name: step.source for name, step in steps.items() if isinstance(step, Read)}
+        coordinator = replace(graph.code[COORDINATOR.component], roles=roles_of(planned, sources))
+        stages = {
+            node.function: planned.stage_of[name]
+            for name, node in nodes.items()
+            if isinstance(node.step, Reply)
+        }
+        return replace(
+            graph,
+            components=planned.components,
+            edges=planned.edges,
+            code={**planned.code, COORDINATOR.component: coordinator},
+            functions={n: replace(f, component=stages[n]) for n, f in graph.functions.items()},
+            replan=replace(self, overrides=overrides),
+        )
+
+
+def roles_of(planned: planner.Plan, sources: Mapping[str, Source | BatchSpout]) -> Roles:
+    steps = [
+        (stage, placed)
+        for stage, code in planned.code.items()
+        for placed in code.steps
+        if placed.function is None
+    ]
+    return Roles(
+        sources={name: planned.stage_of[name] for name in sources},
+        intervals_s={n: s.interval_s for n, s in sources.items() if isinstance(s, BatchSpout)},
+        preparers=frozenset(stage for stage, placed in steps if not placed.runs_at_commit),
+        writers=frozenset(stage for stage, placed in steps if placed.runs_at_commit),
+        may_revive=any(getattr(each, "is_auxiliary", False) for each in sources.values()),
+    )
