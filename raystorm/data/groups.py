@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raystorm.data.batches import Indices, runs
+from raystorm.data.batches import Indices, Mask, runs
 
 #: Numbers that lie this close together index a table, which is twice as fast as hashing them.
 SLOTS_A_ROW = 4
@@ -87,6 +87,15 @@ def join_rows(
         left_rows = np.concatenate([left_rows, np.full(len(lonely), -1)])
         right_rows = np.concatenate([right_rows, lonely])
     return pa.array(left_rows, mask=left_rows < 0), pa.array(right_rows, mask=right_rows < 0)
+
+
+def is_joinable(keys: Sequence[pa.Array]) -> Mask:
+    """Which rows have no null in their key. As in SQL, the others match nothing in a join."""
+    joinable = np.ones(len(keys[0]), np.bool_)
+    for key in keys:
+        if key.null_count:
+            joinable &= key.is_valid().to_numpy(zero_copy_only=False)
+    return joinable
 
 
 def hashable(value: Any) -> Hashable:

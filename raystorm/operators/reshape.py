@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raystorm.data import batches
-from raystorm.data.groups import Groups, group_rows, join_rows
+from raystorm.data.groups import Groups, group_rows, is_joinable, join_rows
 from raystorm.data.schema import Schema
 from raystorm.operators.base import Gathering, Step
 from raystorm.operators.scopes import Scope
@@ -113,7 +113,7 @@ class FirstN(Gathering):
 
 @dataclass
 class Join(Gathering):
-    """Null equals null, as in Storm. Both inputs have the key under the same names."""
+    """Both inputs have the key under the same names."""
 
     keys: tuple[str, ...]
     how: How
@@ -128,9 +128,10 @@ class Join(Gathering):
         left, right = inputs
         both = [pa.concat_arrays([left[k], right[k].cast(left[k].type)]) for k in self.keys]
         every = group_rows(both, len(left) + len(right))
+        # Left rows with a null key get a group of their own, so neither side's find a partner.
         left_rows, right_rows = join_rows(
-            every.ids[: len(left)],
-            Groups(every.ids[len(left) :], every.count, []),
+            np.where(is_joinable(both), every.ids, every.count)[: len(left)],
+            Groups(every.ids[len(left) :], every.count + 1, []),
             keep_left=self.how in ("left", "outer"),
             keep_right=self.how in ("right", "outer"),
         )

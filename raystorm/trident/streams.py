@@ -177,7 +177,7 @@ class Stream:
         within: Sliding | Session | Interval | None = None,
         **options: Unpack[TimedKeywords],
     ) -> "Stream":
-        """Pair the rows that have equal keys. Null equals null.
+        """Pair the rows that have equal keys. A key with a null in it matches nothing.
 
         They are those of one transaction or call or, across transactions, those `within` one
         window or interval. The result has the key, any window's `start` and `end`, this stream's

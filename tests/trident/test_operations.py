@@ -310,6 +310,22 @@ def test_join(one_transaction, how, more):
     assert output == INNER + more
 
 
+@pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
+def test_a_key_with_a_null_in_it_matches_nothing(one_transaction, how):
+    def operate(rows):
+        others = rows.project("a", "b", w="v")
+        return rows.join(others, ["a", "b"], how=how).map(
+            lambda row: repr(tuple(row)), emits={"row": str}
+        )
+
+    rows = [(1, 1, 1), (None, 1, 2), (None, 1, 3), (1, None, 4)]
+    pairs = [(1, 1, 1, 1)]
+    pairs += [(a, b, v, None) for a, b, v in rows[1:] if how in ("left", "outer")]
+    pairs += [(a, b, None, v) for a, b, v in rows[1:] if how in ("right", "outer")]
+    output = one_transaction(operate, ({"a": int | None, "b": int | None, "v": int}, rows))
+    assert output == sorted((repr(pair),) for pair in pairs)
+
+
 def test_a_stream_can_meet_itself(one_transaction):
     def operate(stream):
         totals = stream.group_by("a").aggregate(total=Sum("b"))

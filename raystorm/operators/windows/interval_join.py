@@ -53,9 +53,10 @@ class IntervalJoin(Keyed):
         is_right = entries[IS_RIGHT].to_numpy(zero_copy_only=False)
         is_fresh = np.arange(len(entries)) >= len(stored)
         matched = entries[_MATCHED].to_numpy(zero_copy_only=False, writable=True)
+        seeks = ~is_right & self.summary.joinable(entries)
         for ours, theirs in (
-            (~is_right & is_fresh, is_right),
-            (~is_right & ~is_fresh, is_right & is_fresh),
+            (seeks & is_fresh, is_right),
+            (seeks & ~is_fresh, is_right & is_fresh),
         ):
             if ours.any() and theirs.any():
                 lefts, rights, starts, counts = self._partners(keys, times, ours, theirs)

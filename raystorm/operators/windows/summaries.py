@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from raystorm.data import batches
-from raystorm.data.batches import Indices
+from raystorm.data.batches import Indices, Mask
 from raystorm.data.folds import Fold
-from raystorm.data.groups import Groups
+from raystorm.data.groups import Groups, is_joinable
 from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema
 from raystorm.operators.aggregate import AggregateRows
@@ -133,6 +133,12 @@ class Pairs(Summary):
         self._fields = nullable(combined(self.left, self.right))
         self.payload = combined(self._fields, Schema.of({IS_RIGHT: bool}))
 
+    def open(self, context: StepContext, keys: Schema) -> None:
+        self._keys = keys.names
+
+    def joinable(self, entries: pa.RecordBatch) -> Mask:
+        return is_joinable(entries.select(self._keys).columns)
+
     def keeps(self, *, right: bool) -> bool:
         """Whether a side's row that finds no partner is a result."""
         return self.how in ("right" if right else "left", "outer")
@@ -149,13 +155,13 @@ class Pairs(Summary):
         is_right = entries[IS_RIGHT].to_numpy(zero_copy_only=False)
         lefts, rights = np.flatnonzero(~is_right), np.flatnonzero(is_right)
         order, bounds = Groups(groups.ids[rights], groups.count, []).members()
-        owners = groups.ids[lefts]
-        counts = np.diff(bounds)[owners]
+        owners, joinable = groups.ids[lefts], self.joinable(entries)[lefts]
+        counts = np.diff(bounds)[owners] * joinable
         yield from self.paired(entries, lefts, rights[order], bounds[owners], counts)
         if self.keeps(right=False):
             yield self.alone(entries, lefts[counts == 0])
         if self.keeps(right=True):
-            has_left = np.bincount(owners, minlength=groups.count) > 0
+            has_left = np.bincount(owners[joinable], minlength=groups.count) > 0
             yield self.alone(entries, rights[~has_left[groups.ids[rights]]])
 
     def paired(

@@ -3,7 +3,6 @@
 import math
 import random
 from collections import Counter, defaultdict
-from itertools import product
 
 import numpy as np
 import pytest
@@ -249,7 +248,10 @@ def test_windows(kind, seed, chance, tmp_path):
     assert not left
 
 
-def pairs_of(lefts, rights, how, matches):
+def pairs_of(lefts, rights, how, is_near):
+    def matches(left, right):
+        return left[0] is not None and left[0] == right[0] and is_near(left, right)
+
     for left in lefts:
         partners = [right[1:] for right in rights if matches(left, right)]
         yield from (
@@ -277,9 +279,7 @@ def test_joins(kind, seed, chance, tmp_path):
     [results], left = through_trouble(chance, tmp_path, build)
     lefts, rights = (judged(side)[0] for side in sides)
     if kind == "interval":
-        expected = pairs_of(
-            lefts, rights, how, lambda a, b: a[0] == b[0] and -before <= b[1] - a[1] <= after
-        )
+        expected = pairs_of(lefts, rights, how, lambda a, b: -before <= b[1] - a[1] <= after)
     else:
         both = [(*row, side) for side, rows in enumerate((lefts, rights)) for row in rows]
         expected = [
@@ -351,6 +351,8 @@ def test_windows_of_joined_rows_and_of_windows(seed, chance, tmp_path):
         return [thirties.aggregate(total=trident.Sum("n"))]
 
     [results], _ = through_trouble(chance, tmp_path, build)
-    pairs = product(*(judged(side)[0] for side in sides))
-    totals = Counter(a[1] // 30 * 30 for a, b in pairs if a[0] == b[0] and 0 <= b[1] - a[1] <= 25)
+    pairs = pairs_of(
+        *(judged(side)[0] for side in sides), "inner", lambda a, b: 0 <= b[1] - a[1] <= 25
+    )
+    totals = Counter(time // 30 * 30 for _, time, *_ in pairs)
     assert results == Counter((start, start + 30, total) for start, total in totals.items())
