@@ -4,6 +4,7 @@ Arrow's own conversion is forgiving: it turns 1.5 into 1 and a tuple into a list
 refuses whatever would not arrive equal to what was emitted.
 """
 
+import copy
 import dataclasses
 import datetime as dt
 import decimal
@@ -54,6 +55,17 @@ class ObjectType(pa.ExtensionType):
 OBJECT = ObjectType()
 
 
+@dataclasses.dataclass(frozen=True)
+class Default:
+    """What a decoded record that lacks a field has for it."""
+
+    value: Any = None
+    factory: Callable[[], Any] | None = None
+
+    def make(self) -> Any:
+        return self.factory() if self.factory else self.value
+
+
 class Codec:
     """Converts one field. `check` gives what Arrow is handed; `restore` undoes it."""
 
@@ -65,6 +77,7 @@ class Codec:
     restores = False
     #: An expression in `{0}` that is true only of values which `check` would give back as they are.
     quick_test = "False"
+    default: Default | None = None
 
     def __init__(self, arrow: pa.DataType, label: str, nullable: bool) -> None:
         self.arrow = arrow
@@ -72,6 +85,23 @@ class Codec:
         self.nullable = nullable
         #: `arrow` with plain bytes for each object, which is all that Arrow can build from Python.
         self.storage = arrow
+
+    @property
+    def is_required(self) -> bool:
+        """Whether a record that is decoded must have this field."""
+        return not (self.nullable or self.default)
+
+    def with_default(self, default: Default) -> Self:
+        codec = copy.copy(self)
+        codec.default = default
+        return codec
+
+    def absent(self, rows: int) -> pa.Array:
+        """The column for so many records that lack this field."""
+        default = self.default or Default()
+        if default.factory:
+            return self.to_array([default.factory() for _ in range(rows)])
+        return self.to_array([default.value]).take(np.zeros(rows, np.int8))
 
     def check(self, value: Any) -> Any:
         if value is not None:

@@ -114,9 +114,12 @@ class JsonLines:
             members = _object_on(line, number)
             for name, codec in self._schema.fields.items():
                 try:
-                    if name not in members and not codec.nullable:
+                    if name in members:
+                        columns[name].append(_checked(members[name], codec))
+                    elif codec.is_required:
                         raise EmitError("is missing")
-                    columns[name].append(_checked(members.get(name), codec))
+                    else:
+                        columns[name].append(codec.default and codec.check(codec.default.make()))
                 except EmitError as error:
                     raise DecodeError(number, str(error), name) from None
                 except RecursionError:
@@ -191,7 +194,7 @@ def _parsed_type(kind: pa.DataType) -> pa.DataType | None:
 
 def _is_complete(column: pa.Array, codec: Codec) -> bool:
     """Whether it has nulls only where they are allowed, and no year that Python lacks."""
-    if column.null_count and not codec.nullable:
+    if column.null_count and (codec.default or not codec.nullable):
         return False
     if isinstance(codec, ListOf):
         return _is_complete(column.flatten(), codec._item)

@@ -112,7 +112,7 @@ class CsvDecoder:
     def _fit(self, cells: list[str], line: int) -> list[str]:
         width = self._layout.width
         columns = zip(self._layout.columns, self._schema.fields.values(), strict=True)
-        needed = max((at for at, codec in columns if at and not codec.nullable), default=0)
+        needed = max((at for at, codec in columns if at and codec.is_required), default=0)
         if len(cells) <= needed or any(map(str.strip, cells[width:])):
             shown = reprlib.repr(cells)
             raise DecodeError(line, f"it has {len(cells)} cells, and the header {width}: {shown}")
@@ -124,7 +124,7 @@ class CsvDecoder:
         for cells, (name, codec) in zip(found, self._schema.fields.items(), strict=True):
             try:
                 if cells is None:
-                    arrays.append(pa.nulls(rows, codec.arrow))
+                    arrays.append(codec.absent(rows))
                 elif pa.types.is_string(cells.type):
                     arrays.append(self._layout.spelling.column(cells, codec))
                 elif cells.null_count and not codec.nullable:

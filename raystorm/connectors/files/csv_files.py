@@ -16,7 +16,7 @@ from raystorm.connectors.files.lines import LineCutter
 from raystorm.connectors.files.records import Decoder, RecordFiles, RecordReader
 from raystorm.connectors.files.storage import S3
 from raystorm.data.batches import Indices
-from raystorm.data.schema import SchemaLike
+from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError, InputError
 
 #: The header must be in this much of a file, which also settles how it spells its values.
@@ -53,7 +53,7 @@ class _CsvReader(RecordReader):
             return None
         try:
             layout, lines = find_layout(
-                text, source._schema, source._separator, source._columns, source._spelling
+                text, self._schema, source._separator, source._columns, source._spelling
             )
         except InputError:
             if self._follow and len(ends) <= 3 and is_all:
@@ -111,5 +111,5 @@ class CsvFiles(RecordFiles):
     def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
         return [0]
 
-    def _decoder_for(self, layout: Any) -> Decoder:
-        return CsvDecoder(self._schema, Layout.from_json(layout))
+    def _decoder_for(self, schema: Schema, layout: Any) -> Decoder:
+        return CsvDecoder(schema, Layout.from_json(layout))

@@ -97,7 +97,7 @@ def _columns_of(schema: Schema, header: list[str]) -> Iterator[int | None]:
         found = [index for index in found if header[index] == field] or found
         if len(found) > 1:
             raise InputError(f"columns {found[0] + 1} and {found[1] + 1} are both called {field!r}")
-        if not found and not codec.nullable:
+        if not found and codec.is_required:
             raise InputError(_lacks(field, header))
         yield found[0] if found else None
 

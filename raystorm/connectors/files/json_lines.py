@@ -12,7 +12,7 @@ from raystorm.connectors.files.records import Decoder, RecordFiles
 from raystorm.connectors.files.segments import segments_of
 from raystorm.connectors.files.storage import S3
 from raystorm.data.decoding import JsonLines
-from raystorm.data.schema import SchemaLike
+from raystorm.data.schema import Schema, SchemaLike
 
 _LONE_CR = re.compile(rb"\r(?!\n)")
 
@@ -37,8 +37,8 @@ class JsonLinesFiles(RecordFiles):
     def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
         return segments_of(file, size, follow=self._follows(file))
 
-    def _decoder_for(self, layout: Any) -> Decoder:
-        return _AnyLineEnd(self._schema)
+    def _decoder_for(self, schema: Schema, layout: Any) -> Decoder:
+        return _AnyLineEnd(schema)
 
 
 class _AnyLineEnd(JsonLines):

@@ -17,7 +17,6 @@ from raystorm.connectors.files.file_bytes import ChangedError, InputFile
 from raystorm.connectors.files.file_source import FileSource, PathLike
 from raystorm.connectors.files.lines import reading
 from raystorm.connectors.files.storage import S3
-from raystorm.data.codecs import Pickled
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import EmitError, InputError, unknown_name
 from raystorm.topology.sources import Position, Reader
@@ -59,7 +58,7 @@ class _RunReader(Reader):
     def __init__(self, file: InputFile, index: int, schema: Schema, position: Position) -> None:
         self.position = position
         self._file = file.open_for_arrow()
-        self._path, self._schema = file.path, schema
+        self._path, self._schema = file.path, hive.schema_in(file.path, schema)
         parquet = pq.ParquetFile(self._file, pre_buffer=not file.storage.files_grow)
         self._digest = _digest_of_footer(self._file, parquet.metadata.serialized_size)
         rows, digest = position or (0, self._digest)
@@ -69,10 +68,9 @@ class _RunReader(Reader):
             raise ChangedError
         groups = list(map(parquet.metadata.row_group, run))
         self._total = sum(group.num_rows for group in groups)
-        self._from_folders = hive.values_in(file.path)
         stored = parquet.schema_arrow.names
-        for name, codec in schema.fields.items():
-            if name not in stored and name not in self._from_folders and not codec.nullable:
+        for name, codec in self._schema.fields.items():
+            if name not in stored and codec.is_required:
                 raise InputError(f"it has no column {name!r}; it has: {unknown_name(name, stored)}")
         size_bytes = sum(group.total_byte_size for group in groups)
         self._batches = parquet.iter_batches(
@@ -107,15 +105,10 @@ class _RunReader(Reader):
         return rest.slice(0, min(rows, len(rest)))
 
     def _conformed(self, stored: pa.RecordBatch) -> pa.RecordBatch:
-        columns = {}
-        for name, codec in self._schema.fields.items():
-            if name in stored.schema.names:
-                columns[name] = stored[name]
-            elif (text := self._from_folders.get(name)) is None:
-                columns[name] = pa.nulls(len(stored))
-            else:
-                kind = pa.string() if isinstance(codec, Pickled) else codec.arrow
-                columns[name] = pa.repeat(pa.scalar(text).cast(kind), len(stored))
+        columns = {
+            name: stored[name] if name in stored.schema.names else codec.absent(len(stored))
+            for name, codec in self._schema.fields.items()
+        }
         return self._schema.conform(columns)
 
 

@@ -12,10 +12,11 @@ from typing import Any, Protocol, Self
 import numpy as np
 import pyarrow as pa
 
+from raystorm.connectors.files import hive
 from raystorm.connectors.files.encodings import Encoding
 from raystorm.connectors.files.file_bytes import InputFile
 from raystorm.connectors.files.file_source import FileSource, PathLike
-from raystorm.connectors.files.lines import READ_BYTES, LineCutter, LineFormat, Lines
+from raystorm.connectors.files.lines import READ_BYTES, LineCutter, LineFormat, Lines, reading
 from raystorm.connectors.files.paths import is_pipe
 from raystorm.connectors.files.segments import SegmentReader
 from raystorm.connectors.files.storage import S3
@@ -41,6 +42,7 @@ class RecordReader(SegmentReader):
     ) -> None:
         super().__init__(file, index, position, source._format, follow=source._follows(file))
         self._source = source
+        self._schema = source._schema_of(file.path)
         #: Any value that survives JSON.
         self._layout: Any = None
         self._decoder: Decoder | None = None
@@ -48,7 +50,7 @@ class RecordReader(SegmentReader):
     def _to_batch(self, lines: Lines) -> pa.RecordBatch:
         if self._source._is_raw:
             return self._undecoded(lines)
-        self._decoder = self._decoder or self._source._decoder_for(self._layout)
+        self._decoder = self._decoder or self._source._decoder_for(self._schema, self._layout)
         try:
             return self._decoder.decode(_as_utf8(bytes(lines.raw), lines.encoding.name))
         except DecodeError as error:
@@ -110,7 +112,7 @@ class RecordFiles(FileSource):
 
         @batch_bolt(emits=self._schema, expects=_RAW)
         def decode(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-            groups = group_rows([batch["layout"]], len(batch))
+            groups = group_rows([batch["layout"], batch["file"]], len(batch))
             for index, described in enumerate(groups.keys[0].to_pylist()):
                 yield self._decode_raw(batch.filter(groups.ids == index), *json.loads(described))
 
@@ -126,13 +128,19 @@ class RecordFiles(FileSource):
             record if record.endswith(line_end) else record + line_end
             for record in batch["record"].to_pylist()
         )
+        path = batch["file"][0].as_py()
         try:
-            return self._decoder_for(layout).decode(_as_utf8(data, encoding))
+            decoder = self._decoder_for(self._schema_of(path), layout)
+            return decoder.decode(_as_utf8(data, encoding))
         except DecodeError as error:
-            place = f"{batch['file'][0].as_py()!r}, at or after byte {batch['offset'][0].as_py():,}"
+            place = f"{path!r}, at or after byte {batch['offset'][0].as_py():,}"
             raise InputError(f"{place}: {str(error).partition(': ')[2]}") from None
 
-    def _decoder_for(self, layout: Any) -> Decoder:
+    def _schema_of(self, path: str) -> Schema:
+        with reading(path):
+            return hive.schema_in(path, self._schema)
+
+    def _decoder_for(self, schema: Schema, layout: Any) -> Decoder:
         raise NotImplementedError
 
 
