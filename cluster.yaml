@@ -1,5 +1,7 @@
 # raystorm on AWS, with the analytics app running. From this folder:
 #
+#   aws cloudformation deploy --stack-name raystorm --region us-east-1 \
+#     --template-file scripts/aws-roles.yaml --capabilities CAPABILITY_NAMED_IAM     once
 #   ray up cluster.yaml
 #   ray attach cluster.yaml -p 8090 -p 8080    then open http://localhost:8090
 #   ray down cluster.yaml                      it costs money until you do
@@ -27,6 +29,7 @@ available_node_types:
     resources: {}
     node_config: &machine
       InstanceType: m6i.xlarge
+      IamInstanceProfile: {Name: raystorm-head}
       # Ubuntu 24.04 in us-east-1. Ray's default image is too old for pyarrow's wheels.
       ImageId: ami-0360c520857e3138f
       BlockDeviceMappings:
@@ -38,6 +41,7 @@ available_node_types:
     resources: {}
     node_config:
       <<: *machine
+      IamInstanceProfile: {Name: raystorm-worker}
 
 # From here on, cluster.yaml and cluster-local.yaml are the same.
 

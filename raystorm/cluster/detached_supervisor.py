@@ -1,7 +1,8 @@
 """The detached actor that stands in for the driver of a submitted topology.
 
-Ray restarts it if it dies, with nothing but the space and the topology's name. The rest is in the
-space, because a large constructor argument would break the restart.
+Ray restarts it if it dies, with nothing but the space and the topology's name, because a large
+constructor argument would break the restart. The job spec is in Ray's own key-value store, which
+ends with the cluster. It is never in the space: code and settings can hold any kind of secret.
 """
 
 import pickle
@@ -15,6 +16,7 @@ from typing import TypeVar
 
 import ray
 from ray.exceptions import RayActorError, RayError
+from ray.experimental import internal_kv
 
 from raystorm.cluster import directory, placement
 from raystorm.cluster.deployment import JobSpec
@@ -24,28 +26,25 @@ from raystorm.engine.messages import Status, StatusChanged
 from raystorm.errors import ClusterError, RaystormError, TopologyError, TransientError
 from raystorm.space.backend import Lock
 from raystorm.space.errors import LockHeldError
-from raystorm.space.records import Delete, Put
+from raystorm.space.records import Delete
 from raystorm.space.space import Space
 from raystorm.space.state_layout import topology_lock
 
 Result = TypeVar("Result")
 
-_CHARTERS = ":charters"
+# Where 0.1.0 kept job specs, secrets and all.
+_OLD_JOB_SPECS = ":charters"
 _RETRY_S = 0.2
 
 
-def save(space: Space, job_spec: JobSpec) -> None:
-    """Only the holder of the topology's lock may."""
-    space.records.write([Put(_CHARTERS, job_spec.name, pickle.dumps(job_spec))])
-
-
-def start(space: Space, name: str, *, may_move: bool) -> None:
+def start(space: Space, job_spec: JobSpec, *, may_move: bool) -> None:
     """Returns once the topology runs. If it cannot, nothing of it is left.
 
     One that `may_move` starts again on another node if this one is lost.
     """
+    name = job_spec.name
     try:
-        keeper = _KEEPER.options(
+        actor = _SUPERVISOR_ACTOR.options(
             name=directory.keeper_name(name),
             namespace=directory.NAMESPACE,
             lifetime="detached",
@@ -55,11 +54,11 @@ def start(space: Space, name: str, *, may_move: bool) -> None:
     except ValueError:
         raise ClusterError(f"topology {name!r} is already on this cluster") from None
     try:
-        if error := ray.get(keeper.outcome_of_start.remote()):
+        if error := ray.get(actor.start.remote(job_spec)):
             raise error
     except BaseException as problem:
         with suppress(RayError):
-            ray.get(keeper.retire.remote())
+            ray.get(actor.retire.remote())
         if isinstance(problem, RayActorError):
             raise ClusterError(f"{name!r} could not be started: {problem}") from None
         raise
@@ -72,9 +71,19 @@ class DetachedSupervisor:
         self._lock: Lock | None = None
         self._supervisor: Supervisor | None = None
         self._self = ray.get_runtime_context().current_actor
-        threading.Thread(target=self._start, daemon=True).start()
+        if ray.get_runtime_context().was_current_actor_reconstructed:
+            threading.Thread(target=self._resume, daemon=True).start()
 
-    def outcome_of_start(self) -> RaystormError | None:
+    def start(self, job_spec: JobSpec) -> RaystormError | None:
+        try:
+            self._lock = self._claim()
+            self._space.records.write([Delete(_OLD_JOB_SPECS, self._name)])
+            _save(job_spec)
+            self._supervise(job_spec)
+        except RaystormError as error:
+            return error
+        except Exception as error:
+            return TopologyError(f"its supervisor could not start: {error!r}")
         return self._started.result()
 
     def retire(self) -> None:
@@ -82,30 +91,23 @@ class DetachedSupervisor:
         try:
             if self._supervisor:
                 self._supervisor.end()
-            with self._lock or self._claim():
-                self._space.records.write([Delete(_CHARTERS, self._name)])
+            internal_kv._internal_kv_del(self._name, namespace=directory.NAMESPACE)
+            if self._lock:
+                self._lock.release()
         finally:
             ray.kill(self._self)
 
-    def _start(self) -> None:
-        is_restart = ray.get_runtime_context().was_current_actor_reconstructed
-        # The lock of the keeper before this one may take a moment to lapse.
-        patience = (TransientError, LockHeldError) if is_restart else ()
-        try:
-            self._lock = _retry(self._claim, patience)
-            [record] = _retry(lambda: self._space.records.get(_CHARTERS, [self._name]), patience)
-            if record is None:  # it died while retiring
-                self.retire()
-                return
-            job_spec: JobSpec = pickle.loads(record)
-            if is_restart:
-                job_spec = replace(job_spec, restarts=job_spec.restarts + 1)
-            self._supervisor = Supervisor(job_spec, self._hear)
-            self._supervisor.start()
-        except RaystormError as error:
-            self._started.set_result(error)
-        except Exception as error:
-            self._started.set_result(TopologyError(f"its keeper could not start: {error!r}"))
+    def _resume(self) -> None:
+        if (job_spec := saved(self._name)) is None:  # it died while starting or retiring
+            self.retire()
+            return
+        # The lock of the actor before this one may take a moment to lapse.
+        self._lock = _retry(self._claim, (TransientError, LockHeldError))
+        self._supervise(replace(job_spec, restarts=job_spec.restarts + 1))
+
+    def _supervise(self, job_spec: JobSpec) -> None:
+        self._supervisor = Supervisor(job_spec, self._hear)
+        self._supervisor.start()
 
     def _claim(self) -> Lock:
         return self._space.lock(topology_lock(self._name))
@@ -113,8 +115,7 @@ class DetachedSupervisor:
     def _hear(self, events: News) -> None:
         assert self._supervisor is not None
         if isinstance(events, Amended) and self._lock:
-            job_spec = self._supervisor.job_spec
-            _retry(lambda: save(self._space, job_spec), (TransientError,))
+            _save(self._supervisor.job_spec)
         elif isinstance(events, StatusChanged):
             if not self._started.done():
                 self._started.set_result(events.error)
@@ -126,7 +127,19 @@ class DetachedSupervisor:
                 self._lock = None
 
 
-_KEEPER = ray.remote(num_cpus=0, enable_task_events=False, max_concurrency=4)(DetachedSupervisor)
+_SUPERVISOR_ACTOR = ray.remote(num_cpus=0, enable_task_events=False, max_concurrency=4)(
+    DetachedSupervisor
+)
+
+
+def saved(name: str) -> JobSpec | None:
+    record = internal_kv._internal_kv_get(name, namespace=directory.NAMESPACE)
+    return None if record is None else pickle.loads(record)
+
+
+def _save(job_spec: JobSpec) -> None:
+    record = pickle.dumps(job_spec)
+    internal_kv._internal_kv_put(job_spec.name, record, namespace=directory.NAMESPACE)
 
 
 def _retry(call: Callable[[], Result], patience: tuple[type[Exception], ...]) -> Result:

@@ -125,12 +125,12 @@ def submit(
                 "the option to replace it"
             )
         earlier.kill()
-    with _claim(chosen, graph.name):
-        detached_supervisor.save(chosen, JobSpec(graph.name, deployment, active, is_submitted=True))
+    _claim(chosen, graph.name).release()
+    job_spec = JobSpec(graph.name, deployment, active, is_submitted=True)
     uses_this_disk = chosen.is_folder or any(
         component.options.on_driver_node for component in graph.components.values()
     )
-    detached_supervisor.start(chosen, graph.name, may_move=not uses_this_disk)
+    detached_supervisor.start(chosen, job_spec, may_move=not uses_this_disk)
     if space is None:
         log.warning("%s keeps its data in %s", graph.name, chosen.location)
     if not embedded.joins_cluster():

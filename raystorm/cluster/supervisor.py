@@ -1,7 +1,7 @@
-"""Keeps a topology's coordinator alive. It runs in the driver, or in a submitted topology's keeper.
+"""Keeps a topology's coordinator alive. It runs in the driver, or in a detached actor.
 
 The coordinator belongs to this process and the tasks to the coordinator, so no actor can outlive
-its supervisor. A new coordinator starts from the charter, and finds all progress in the space.
+its supervisor. A new coordinator starts from the job spec, and finds all progress in the space.
 """
 
 import secrets
@@ -33,7 +33,7 @@ _BACK_OFF_S = 5.0
 
 class Supervisor:
     def __init__(self, job_spec: JobSpec, on_events: Callable[[News], None]) -> None:
-        """`on_news` is called on a thread of its own, from `start` until `end`."""
+        """`on_events` is called on a thread of its own, from `start` until `end`."""
         self.job_spec = job_spec
         self._on_events = on_events
         self._journal = Journal()

@@ -55,5 +55,17 @@ def test_nothing_but_ssh_is_opened_and_nothing_is_left_behind():
 
 def test_head_and_workers_do_not_share_settings_that_ray_fills_in():
     head, worker = (t["node_config"] for t in prepared(FILES[0])["available_node_types"].values())
-    assert head == worker
     assert head is not worker
+    assert head | {"IamInstanceProfile": None} == worker | {"IamInstanceProfile": None}
+
+
+def test_every_node_has_a_role_and_the_head_may_give_workers_theirs():
+    made = yaml.safe_load((CHECKOUT / "scripts" / "aws-roles.yaml").read_text())["Resources"]
+    head, worker = (made[name]["Properties"] for name in ("HeadProfile", "WorkerProfile"))
+    nodes = prepared(FILES[0])["available_node_types"].values()
+    assert [node["node_config"]["IamInstanceProfile"]["Name"] for node in nodes] == [
+        profile["InstanceProfileName"] for profile in (head, worker)
+    ]
+    [policy] = made[head["Roles"][0]["Ref"]]["Properties"]["Policies"]
+    [passed] = (s for s in policy["PolicyDocument"]["Statement"] if s["Action"] == "iam:PassRole")
+    assert passed["Resource"] == {"Fn::GetAtt": [worker["Roles"][0]["Ref"], "Arn"]}

@@ -17,8 +17,9 @@ from click.testing import CliRunner
 import raystorm as rs
 from raystorm import trident
 from raystorm.cli.main import main
-from raystorm.cluster import calling, directory, embedded, supervisor
+from raystorm.cluster import calling, detached_supervisor, directory, embedded, supervisor
 from raystorm.cluster.deployment import Deployment
+from raystorm.space.records import Put
 from raystorm.trident import Count, Max, Sum
 
 WORDS = {"word": str}
@@ -62,7 +63,7 @@ def test_a_submitted_topology_is_rebalanced_survives_its_overseers_and_is_replac
     assert "died; all of its tasks start again" in handle.logs()[-1].text
 
     handle.deactivate()
-    eventually(lambda: not pickle.loads(*space.records.get(":charters", ["counter"])).active)
+    eventually(lambda: not detached_supervisor.saved("counter").active)
     ray.kill(directory.find_keeper("counter"), no_restart=False)
     eventually(lambda: handle.describe()["coordinator"]["restarts"] == 2, 90)
     space.stream("words").write("cat")
@@ -91,6 +92,26 @@ def test_a_submitted_topology_is_rebalanced_survives_its_overseers_and_is_replac
             stale.call("count", "cat")
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
     space.lock("topology/counter").release()
+
+
+def test_submit_stores_no_secret_and_removes_an_older_releases_job_spec(tmp_path, monkeypatch):
+    secret = "hunter2-" * 3
+    monkeypatch.setenv("SOME_API_KEY", secret)
+    held = rs.S3(access_key="a", secret_key=secret), f"postgresql://me:{secret}@127.0.0.1/db"
+    space = rs.Space(tmp_path)
+    space.records.write([Put(":charters", "private", b"craystorm.cluster.deployment\nCharter\n.")])
+    app = trident.Topology("private")
+    words = app.stream(["cat"], emits=WORDS).filter(lambda row: bool(held))
+    words.group_by("word").persistent_aggregate("counts", count=Count())
+    handle = rs.submit(app, space=space, active=False)
+    handle.activate()
+    handle.wait(60)
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"counts" in stored
+    assert secret.encode() not in stored
+    assert space.records.sizes(":charters") == {}
+    handle.kill()
+    assert detached_supervisor.saved("private") is None
 
 
 def test_a_submitted_topology_that_fails_stays_listed_with_its_error(tmp_path):

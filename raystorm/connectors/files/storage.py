@@ -1,5 +1,6 @@
 """Where files lie: on a disk, or in S3."""
 
+import errno
 import os
 import re
 import uuid
@@ -12,13 +13,14 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.fs
 
+from raystorm.connectors.files import aws_credentials
 from raystorm.errors import DefinitionError, InputError, TransientError
 from raystorm.space.disk import sync
 
 Write = Callable[[pa.NativeFile], None]
 
 S3_SCHEME = "s3://"
-_NO_METADATA = "AWS_EC2_METADATA_DISABLED"
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
 # Arrow reports every failure of S3 as an OSError, and only the text tells them apart.
 _OUTAGE = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING|INTERNAL_FAILURE"
@@ -71,8 +73,9 @@ class Disk:
 class S3:
     """How to reach `s3://` paths. What is not given comes from the usual `AWS_*` variables.
 
-    They are read here, in the driver, and travel with the topology. The instance metadata address
-    is asked only with `instance_credentials`, which uses the AWS SDK's own chain in each task.
+    They are read here, in the driver, and travel with the topology, except for temporary keys.
+    With no keys, each task finds and renews its own credentials, from its node's variables,
+    profiles or web identity. A metadata address is asked only with `instance_credentials`.
     """
 
     files_grow = False
@@ -92,15 +95,12 @@ class S3:
         has_keys = bool(access_key or secret_key)
         if has_keys + anonymous + instance_credentials > 1:
             raise DefinitionError("give S3 only one of keys, anonymous and instance_credentials")
+        if has_keys and not (access_key and secret_key):
+            raise DefinitionError("give S3 both access_key and secret_key")
         if not (has_keys or anonymous or instance_credentials):
-            access_key = variable("AWS_ACCESS_KEY_ID")
-            secret_key = variable("AWS_SECRET_ACCESS_KEY")
-            session_token = variable("AWS_SESSION_TOKEN")
-        if not ((access_key and secret_key) or anonymous or instance_credentials):
-            raise DefinitionError(
-                "S3 has no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass "
-                "s3=rs.S3(...) with keys, anonymous=True or instance_credentials=True"
-            )
+            aws_credentials.require_credentials()
+            access_key, secret_key = aws_credentials.lasting_keys()
+            session_token = None
         self._may_ask_metadata = instance_credentials
         self._settings = {
             "region": region or variable("AWS_REGION") or variable("AWS_DEFAULT_REGION"),
@@ -135,9 +135,16 @@ class S3:
         return {S3_SCHEME + each.path: each.size for each in found if each.is_file}
 
     def check_writable(self, folder: str) -> None:
-        bucket = _key(folder).partition("/")[0]
-        if self._client.get_file_info(bucket).type == pyarrow.fs.FileType.NotFound:
-            raise FileNotFoundError(f"there is no bucket {bucket!r}")
+        """A listing shows a wrong address, bucket or key, even to one who may not list."""
+        nothing = pyarrow.fs.FileSelector(f"{_key(folder)}/.{uuid.uuid4().hex}")
+        try:
+            self._client.get_file_info(nothing)
+        except OSError as error:
+            if "NO_SUCH_BUCKET" in str(error):
+                bucket = _key(folder).partition("/")[0]
+                raise FileNotFoundError(f"there is no bucket {bucket!r}") from None
+            if not isinstance(error, FileNotFoundError) and "ACCESS_DENIED" not in str(error):
+                raise
 
     def put(self, path: str, write: Write) -> None:
         write(whole := pa.BufferOutputStream())
@@ -164,11 +171,11 @@ class S3:
 
     @cached_property
     def _client(self) -> pyarrow.fs.S3FileSystem:
-        # The SDK may ask for a region while it builds a client, even if it is given one.
-        forbids = not self._may_ask_metadata and _NO_METADATA not in os.environ
-        if forbids:
-            os.environ[_NO_METADATA] = "true"
-        try:
+        if not (
+            self._settings["access_key"] or self._settings["anonymous"] or self._may_ask_metadata
+        ):
+            aws_credentials.require_credentials()
+        with aws_credentials.metadata(allowed=self._may_ask_metadata):
             return pyarrow.fs.S3FileSystem(
                 **self._settings,
                 connect_timeout=2,
@@ -177,9 +184,6 @@ class S3:
                 # A delayed open that fails stores an empty object when its stream is collected.
                 allow_delayed_open=False,
             )
-        finally:
-            if forbids:
-                del os.environ[_NO_METADATA]
 
 
 Storage = Disk | S3
@@ -196,10 +200,12 @@ def storage_of(path: str, s3: S3 | None) -> Storage:
 
 @contextmanager
 def outages(name: str) -> Iterator[None]:
-    """Tell an S3 outage from an error that will stay."""
+    """Tell an S3 outage or a full disk from an error that will stay."""
     try:
         yield
     except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise TransientError(f"no room in {name!r}: {os.strerror(error.errno)}") from None
         if _OUTAGE.search(str(error)):
             raise TransientError(f"cannot reach {name!r}: {error}") from None
         raise

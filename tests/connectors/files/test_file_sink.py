@@ -399,7 +399,10 @@ def test_an_s3_outage_is_waited_out_from_the_last_whole_record(moto_server):
 
 
 def test_s3_mistakes_are_errors_at_the_start(moto_server, monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    for name in "AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE":
+        monkeypatch.delenv(name, raising=False)
+    for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":
+        monkeypatch.setenv(name, "/absent")
     with pytest.raises(rs.DefinitionError, match="no credentials"):
         rs.TextFiles("s3://bucket/key")
     with pytest.raises(rs.InputError, match="no object matches"):
