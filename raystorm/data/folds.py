@@ -124,13 +124,14 @@ class Fold:
                 cast = values.cast(
                     part.codec.arrow, safe=not pa.types.is_floating(part.codec.arrow)
                 )
-                columns.append(_merge(cast, groups, part))
+                columns.append(merge_part(cast, groups, part))
         return self._partial(groups, columns)
 
     def merge(self, partial: pa.RecordBatch, groups: Groups | None = None) -> pa.RecordBatch:
         """One row for each key, from partial results given oldest first."""
         groups = groups or self.groups_of(partial)
-        return self._partial(groups, [_merge(partial[n], groups, p) for n, p in self.parts.items()])
+        columns = [merge_part(partial[name], groups, part) for name, part in self.parts.items()]
+        return self._partial(groups, columns)
 
     def add(self, old: pa.RecordBatch, new: pa.RecordBatch) -> pa.RecordBatch:
         """Merge two partial results that have the same keys in the same order."""
@@ -233,7 +234,7 @@ def _count(values: pa.Array | None, groups: Groups, sizes: Indices | None) -> pa
     )
 
 
-def _merge(values: pa.Array, groups: Groups, part: Part) -> pa.Array:
+def merge_part(values: pa.Array, groups: Groups, part: Part) -> pa.Array:
     if part.merge == "custom":
         return _combine(values, groups, part)
     if part.merge == "last":

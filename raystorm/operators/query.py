@@ -73,7 +73,7 @@ class QueryAggregate(_Query):
             assert isinstance(owner, KeptAggregate)
             store = owner.store
         columns = [k.cast(t) for k, t in zip(keys.columns, self.fold.keys.arrow.types, strict=True)]
-        results = self.fold.finish(*store.lookup(columns, len(keys)))
+        results = store.lookup(columns, len(keys)).results(self.fold)
         return results.select(self.fold.values.names), None
 
 

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from raystorm.data.batches import Mask
+from raystorm.data import overflow
 from raystorm.data.folds import Fold
 from raystorm.data.groups import hashable
+from raystorm.data.overflow import Merged
 from raystorm.engine.user_code.retry import retry
 from raystorm.operators.base import StepContext
 from raystorm.space.state_reader import CommittedState
@@ -29,7 +30,7 @@ class Store(Protocol):
     ) -> pa.RecordBatch | None:
         """Add to the partial results of distinct keys and, if asked, give the new ones."""
 
-    def lookup(self, keys: Sequence[pa.Array], rows: int) -> tuple[pa.RecordBatch, Mask]: ...
+    def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged: ...
 
     def close(self) -> None: ...
 
@@ -55,26 +56,27 @@ class SpaceStore:
         fold = self._fold
 
         @cache
-        def old() -> pa.RecordBatch:
-            return self.lookup(keys, rows)[0]
+        def old() -> Merged:
+            return self.lookup(keys, rows)
 
-        written, new = delta(old), None
-        whole_values = [name for name, part in fold.parts.items() if part.merge == "custom"]
-        if read_back or whole_values:
-            new = fold.add(old(), written)
-            for name in whole_values:
-                written = written.set_column(written.schema.get_field_index(name), name, new[name])
         if self._writer is None:
             records, topology = self._context.space.records, self._context.topology
             self._writer = StateWriter(
                 records, topology, self._name, self._open().fold, self._fence
             )
+        written, new = delta(lambda: old().partial), None
+        whole_values = [name for name, part in fold.parts.items() if part.merge == "custom"]
+        if read_back or whole_values or self._writer.may_overflow(written):
+            new = overflow.add_or_refuse(fold, old(), written)
+            for name in whole_values:
+                written = written.set_column(written.schema.get_field_index(name), name, new[name])
+            new = new.filter(old().is_sound) if old().failed else new
         self._writer.write(txid, written)
         return new
 
-    def lookup(self, keys: Sequence[pa.Array], rows: int) -> tuple[pa.RecordBatch, Mask]:
-        partial, found = self._open().lookup(keys, rows)
-        return partial.select(self._fold.partial.names), found
+    def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged:
+        stored = self._open().lookup(keys, rows)
+        return stored._replace(partial=stored.partial.select(self._fold.partial.names))
 
     def close(self) -> None:
         pass
@@ -112,9 +114,10 @@ class MapStore:
         values = self._state.update(txid, self._to_keys(keys, rows), apply)
         return self._to_partial(keys, values) if read_back else None
 
-    def lookup(self, keys: Sequence[pa.Array], rows: int) -> tuple[pa.RecordBatch, Mask]:
+    def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged:
         values = self._state.get(self._to_keys(keys, rows))
-        return self._to_partial(keys, values), np.array([value is not None for value in values])
+        found = np.array([value is not None for value in values])
+        return Merged(self._to_partial(keys, values), found)
 
     def close(self) -> None:
         retry(self._context.task, f"close of {self._context.name!r}", self._state.backing.close)

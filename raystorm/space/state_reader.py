@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raystorm.data import batches
-from raystorm.data.batches import Mask
+from raystorm.data import batches, overflow
 from raystorm.data.folds import Fold
 from raystorm.data.groups import hashable
 from raystorm.data.keys import KEY_GROUPS, Hashes, hash_keys, key_groups
+from raystorm.data.overflow import Merged
 from raystorm.data.rows import Row
 from raystorm.errors import unknown_name
 from raystorm.space import state_layout as layout
@@ -109,8 +109,8 @@ class CommittedState:
 
     def get_many(self, keys: Iterable[Any]) -> list[Row | None]:
         batch = self.fold.keys.rows_to_batch(keys)
-        stored, found = self.lookup(batch.columns, batch.num_rows)
-        rows = self.fold.result.rows(self.fold.finish(stored))
+        stored = self.lookup(batch.columns, batch.num_rows)
+        rows, found = self.fold.result.rows(stored.results(self.fold)), stored.found
         return [row if present else None for row, present in zip(rows, found, strict=True)]
 
     def table(self) -> pa.Table:
@@ -132,12 +132,12 @@ class CommittedState:
         width = len(self.fold.keys.names)
         return {hashable(_bare(row[:width])): _bare(row[width:]) for row in self.rows()}
 
-    def lookup(self, keys: Sequence[pa.Array], rows: int) -> tuple[pa.RecordBatch, Mask]:
+    def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged:
         """The stored partial result for each of `rows` keys, and which of them have one."""
         hashes = hash_keys(keys) if keys else np.zeros(1, np.uint64)
         hashes = np.unique(hashes) if rows > 1 else hashes
         matches = self._consistently(partial(self._matching, hashes))
-        return self.fold.align(keys, rows, self.fold.partial.concat(matches))
+        return overflow.merge_for(self.fold, keys, rows, self.fold.partial.concat(matches))
 
     def _consistently(
         self, read: Callable[[int], Iterator[pa.RecordBatch]]
@@ -163,12 +163,14 @@ class CommittedState:
 
     def _finished(self, start: str, stop: str | None, txid: int) -> Iterator[pa.RecordBatch]:
         for _, segments in groupby(self._scan(txid, start, stop), lambda found: found[0].group):
-            yield self.fold.finish(
-                self._merged(layout.decode_segments(segments, self.fold.partial))
-            )
+            rows = batches.concat(layout.decode_segments(segments, self.fold.partial))
+            yield overflow.merge_each(self.fold, rows, self.fold.groups_of(rows)).results(self.fold)
 
     def _merged(self, parts: list[pa.RecordBatch]) -> pa.RecordBatch:
-        return parts[0] if len(parts) == 1 else self.fold.merge(batches.concat(parts))
+        if len(parts) == 1:
+            return parts[0]
+        rows = batches.concat(parts)
+        return overflow.condense(self.fold, rows, self.fold.groups_of(rows))
 
     def _matching(self, hashes: Hashes, txid: int) -> Iterator[pa.RecordBatch]:
         """Rows with these hashes, oldest first. They are sorted, and so come group by group."""
@@ -214,7 +216,7 @@ class CommittedState:
         batch = self._merged(parts)
         keys = [batch[name] for name in self.fold.keys.names]
         hashes = hash_keys(keys) if keys else np.zeros(len(batch), np.uint64)
-        order = np.argsort(hashes)
+        order = np.argsort(hashes, kind="stable")
         return [*runs, _Run(fresh[-1][0].last, batch.take(order), hashes[order])]
 
 

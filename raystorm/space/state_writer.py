@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from raystorm.data import batches
+from raystorm.data import batches, overflow
 from raystorm.data.folds import Fold
 from raystorm.data.keys import KEY_GROUPS, hash_keys, key_groups
 from raystorm.space import state_layout as layout
@@ -17,6 +17,7 @@ from raystorm.space.state_layout import SegmentKey
 # each eightfold growth of its group.
 _FAN_IN = 8
 _WRITE_BYTES = 16 << 20
+_SAFE_PEAK = 0.99
 
 
 class StateWriter:
@@ -29,11 +30,29 @@ class StateWriter:
         self._bucket = layout.state_bucket(topology, name)
         self._fold = fold
         self._guard = Guard(layout.main_bucket(topology), layout.FENCE, fence)
+        #: No key's sum takes more of its type's range.
+        self._peak: float | None = None
+        self._measured_peak = 0.0
         #: Each group's segments, oldest first, with their sizes.
         self._segments: dict[int, list[tuple[SegmentKey, int]]] = defaultdict(list)
         for key, size in sorted(records.sizes(self._bucket).items()):
             segment = SegmentKey.parse(key)
             self._segments[segment.group].append((segment, size))
+
+    def may_overflow(self, partial: pa.RecordBatch) -> bool:
+        """False if no key's sum can overflow when this is written. Ask before each write."""
+        if not (added := overflow.peak(self._fold, partial)):
+            return False
+        if self._peak is None or self._peak + added >= _SAFE_PEAK > self._measured_peak:
+            self._peak = self._measured_peak = max(map(self._peak_of, self._segments), default=0)
+        self._peak += added
+        return self._peak >= _SAFE_PEAK
+
+    def _peak_of(self, group: int) -> float:
+        found = self._records.scan(self._bucket, *layout.prefix_range(f"{group:03}/"))
+        segments = [(SegmentKey.parse(key), payload) for key, payload in found]
+        parts = layout.decode_segments(segments, self._fold.partial)
+        return sum(overflow.peak(self._fold, part) for part in parts)
 
     def write(self, txid: int, partial: pa.RecordBatch) -> None:
         """`partial` has each key once. Every earlier transaction must be committed."""
@@ -73,7 +92,8 @@ class StateWriter:
             return []
         found = [(key, payload) for key, payload in zip(old, payloads, strict=True) if payload]
         parts = layout.decode_segments(found, self._fold.partial)
-        merged = self._fold.merge(batches.concat(parts))
+        rows = batches.concat(parts)
+        merged = overflow.condense(self._fold, rows, self._fold.groups_of(rows))
         del segments[-count:]
         put = self._put(SegmentKey(group, old[-1].last, old[0].first, merged.num_columns), merged)
         return [*(Delete(self._bucket, str(key)) for key in old), put]
