@@ -1,7 +1,8 @@
 """An existing Redis stream as a source. Needs the `redis` extra, and Redis 7.
 
-A position is `[id of the last entry read, number of entries ever added up to it]`. Ids have gaps,
-so only that number shows whether entries were trimmed before they were read.
+A position is `[id of the last entry read, number of entries that are read or known to be gone]`.
+Ids have gaps, so at the stream's end only that number shows whether later entries were trimmed.
+Short of the end, the number misses entries that XDEL removed, so the next entry's id is added.
 """
 
 from collections.abc import Sequence
@@ -111,19 +112,20 @@ class _EntryReader(Reader):
         after = self.position[0] if self.position else "0-0"
         with source._server.explaining() as client, client.pipeline() as together:
             together.xinfo_stream(source._key)
-            together.xrange(source._key, f"({after}", stop[0] if stop else "+", count)
+            together.xrange(source._key, f"({after}", stop[0] if stop else "+", count + 1)
             about, entries = together.execute()
         passed = self._passed(about, after)
-        if len(entries) < count:
+        if len(entries) <= count:
             reached = stop or _end(about)
             self.position = reached if _order(reached[0]) >= _order(after) else self.position
             self.ended = source.bounded and until is None
         else:
-            self.position = [entries[-1][0].decode(), passed + len(entries)]
+            following = entries.pop()[0].decode()
+            self.position = [entries[-1][0].decode(), passed + count, following]
         return self._rows(entries) if entries else None
 
     def _passed(self, about: dict[str, Any], after: str) -> int:
-        """The number of entries before the next one."""
+        """The number of entries that are read or known to be gone."""
         source, deleted = self._source, about["entries-added"] - about["length"]
         assert source._context is not None
         if self.position is None:
@@ -135,9 +137,11 @@ class _EntryReader(Reader):
                 f"lost entries. To read it afresh: {reset_command(source._context)}"
             )
         oldest = about["first-entry"]
-        missed = deleted - self.position[1]
-        if missed <= 0 or (oldest and _order(oldest[0].decode()) <= _order(after)):
+        if oldest and _order(oldest[0].decode()) <= _order(after):
             return self.position[1]
+        missed = _trimmed_unread(self.position, about)
+        if missed <= 0:
+            return deleted
         if not source._skips_expired:
             raise InputError(
                 f"{missed} entries of {source._label} were deleted before they were read. To go "
@@ -156,6 +160,17 @@ class _EntryReader(Reader):
         return decode_or_blame(
             source._parse, texts, lambda row: f"entry {entries[row][0].decode()} of {source._label}"
         )
+
+
+def _trimmed_unread(position: list[Any], about: dict[str, Any]) -> int:
+    """At most how many, now that all which was read is gone. Redis counts XDEL and trims as one."""
+    after, passed, *following = position
+    oldest, last_xdel = about["first-entry"], about["max-deleted-entry-id"].decode()
+    if oldest and [oldest[0].decode()] == following:
+        return 0
+    # Only the highest id that XDEL removed is on record.
+    has_xdel = [last_xdel] == following if following else _order(last_xdel) > _order(after)
+    return about["entries-added"] - about["length"] - passed - has_xdel
 
 
 def _columns(members: Sequence[list[bytes]], names: Sequence[str]) -> dict[str, Sequence[Any]]:

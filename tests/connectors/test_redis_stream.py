@@ -1,6 +1,8 @@
 import datetime as dt
 import socket
+from contextlib import nullcontext
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 import redis
@@ -95,6 +97,30 @@ def test_entries_that_were_trimmed_unread_stop_the_topology(client, redis_url, t
     with pytest.raises(rs.RaystormError, match=r"2 entries of stream 's' .* were deleted"):
         seen(redis_url, tmp_path)
     assert sorted(seen(redis_url, tmp_path, expired="skip")) == [0, 2, 3, 4, 7]
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_xdel_neither_fakes_nor_hides_a_trim_of_unread_entries(client, redis_url, is_lost):
+    ids = add(client, range(12))
+    client.xdel("s", ids[1], ids[2], ids[9], ids[10])
+    source = RedisStream(redis_url, "s", {"n": int})
+    source.partitions()
+    source.prepare(SimpleNamespace())
+    reader = source.open("s", None)
+    assert reader.read(3)["n"].to_pylist() == [0, 3, 4]
+    client.xtrim("s", minid=ids[5 + is_lost], approximate=False)
+    with pytest.raises(rs.InputError, match="1 entries") if is_lost else nullcontext():
+        assert source.open("s", reader.position).read(9)["n"].to_pylist() == [5, 6, 7, 8, 11]
+    source.close()
+
+
+def test_xdel_and_a_trim_between_runs_lose_nothing(client, redis_url, tmp_path):
+    add(client, range(3))
+    seen(redis_url, tmp_path)
+    ids = add(client, [3, 4, 5])
+    client.xdel("s", ids[1])
+    client.xtrim("s", minid=ids[0], approximate=False)
+    assert sorted(seen(redis_url, tmp_path)) == [0, 1, 2, 3, 5]
 
 
 def test_latest_loses_nothing_that_comes_after_the_first_start(client, redis_url, tmp_path):
