@@ -192,6 +192,40 @@ class Postgres(Server):
         return self.url_of(name)
 
 
+class PgBouncer(Server):
+    """Transaction pooling in front of `postgres`. It hands out the session that was used last."""
+
+    options = Postgres.options
+
+    def __init__(self, postgres):
+        super().__init__()
+        self._postgres = postgres
+
+    def prepare(self):
+        if self.options:
+            shutil.chown(self.folder, "nobody")
+        (self.folder / "users").write_text(f'"test" "{PASSWORD}"')
+        settings = [
+            "[databases]",
+            f"* = host=127.0.0.1 port={self._postgres.port}",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {self.port}",
+            "unix_socket_dir =",
+            "auth_type = plain",
+            "auth_file = users",
+            "pool_mode = transaction",
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(settings))
+
+    def command(self):
+        return [program("pgbouncer", "pgbouncer", "/usr/sbin"), "pgbouncer.ini"]
+
+    def empty_database(self):
+        url = self._postgres.empty_database()
+        return url.replace(f":{self._postgres.port}/", f":{self.port}/")
+
+
 class Kafka(Server):
     """One KRaft node, with a port for each security protocol in `ports`.
 
@@ -294,6 +328,13 @@ def redis_server():
 def postgres_server():
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture
+def pgbouncer_url(postgres_server):
+    """The URL of an empty database behind a pooler, whose sessions end with the test."""
+    with PgBouncer(postgres_server) as server:
+        yield server.empty_database()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import psycopg
 import pytest
 import redis
 from click.testing import CliRunner
-from servers import PASSWORD, free_port
+from servers import PASSWORD, Redis, free_port
 
 import raystorm as rs
 from raystorm.cli.main import main
@@ -128,16 +128,42 @@ def test_a_full_redis_is_an_outage_and_one_that_evicts_is_refused(redis_server, 
         redis_server.restart()
 
 
-@pytest.mark.parametrize("setting", [("appendonly", "no"), ("appendfsync", "everysec")])
+@pytest.mark.parametrize(
+    "setting",
+    [("appendonly", "no"), ("appendfsync", "everysec"), ("no-appendfsync-on-rewrite", "yes")],
+)
 def test_a_redis_that_can_lose_writes_must_be_asked_for(redis_server, redis_url, setting):
     try:
         redis.Redis.from_url(redis_url).config_set(*setting)
         with pytest.raises(rs.SpaceError, match=r"appendfsync always.*\?durable=no"):
+            rs.Space(f"{redis_url}?durable=yes").tables()
+        with pytest.raises(rs.SpaceError, match="can lose writes"):
             rs.Space(redis_url).tables()
         for query in ("durable=no", "durable=no&socket_timeout=9"):
             assert rs.Space(f"{redis_url}?{query}").tables() == []
     finally:
         redis_server.restart()
+
+
+def test_a_redis_that_hides_its_settings_must_be_declared_durable(redis_url):
+    client = redis.Redis.from_url(redis_url)
+    client.execute_command(f"ACL SETUSER hosted on >{PASSWORD} ~raystorm:* &* +@all -config")
+    url = redis_url.replace("//", "//hosted")
+    with pytest.raises(rs.SpaceError, match=r"forbids CONFIG GET.*\?durable=yes.*\?durable=no"):
+        rs.Space(url).tables()
+    assert rs.Space(f"{url}?durable=yes").tables() == []
+
+
+def test_a_redis_cluster_is_refused():
+    class Node(Redis):
+        def command(self):
+            cluster = "--cluster-enabled", "yes", "--cluster-port", str(free_port())
+            return [*super().command(), *cluster]
+
+    with Node() as node:
+        with pytest.raises(rs.SpaceError, match="Redis Cluster"):
+            rs.Space(f"{node.url}?durable=no").tables()
+        assert "Redis Cluster" in CliRunner().invoke(main, ["space", "read", node.url, "t"]).output
 
 
 def test_a_reader_can_make_room_in_a_full_redis(redis_url):
@@ -225,6 +251,58 @@ def test_the_settings_of_postgres_change_no_value(postgres_url):
     with rs.Space(postgres_url) as space:
         space.table("t", dict(zip("abc", map(type, row), strict=True)), key="a").put(row)
         assert space.query("SELECT * FROM t") == [row]
+
+
+def test_a_space_leaves_nothing_in_a_poolers_sessions(pgbouncer_url):
+    def session():
+        return other.execute(
+            "SELECT pg_backend_pid(), array_agg(name || setting ORDER BY name) FROM pg_settings "
+            "WHERE name <> 'application_name'"
+        ).fetchall()
+
+    with psycopg.connect(pgbouncer_url, autocommit=True) as other, rs.Space(pgbouncer_url) as space:
+        before = session()
+        space.table("t", {"k": int}, key="k").put([1, 2])
+        assert space.table("t").get(2) == (2,)
+        assert space.query("SELECT set_config('work_mem', '1GB', false) AS s FROM t WHERE k = 1")
+        assert session() == before
+
+
+def test_a_lock_is_exclusive_behind_a_pooler(pgbouncer_url):
+    with rs.Space(pgbouncer_url) as first, rs.Space(pgbouncer_url) as second:
+        with first.lock("run"):
+            with pytest.raises(LockHeldError):
+                second.lock("run")
+            first.records.write([Put("b", "k", b"1")])
+        second.lock("run").release()
+
+
+def test_a_lock_outlasts_timeouts_and_does_not_hold_back_vacuum(postgres_url):
+    with psycopg.connect(postgres_url, autocommit=True) as db:
+        db.execute(f"ALTER DATABASE {db.info.dbname} SET idle_in_transaction_session_timeout = 50")
+        db.execute(
+            f"ALTER DATABASE {db.info.dbname} SET default_transaction_isolation=serializable"
+        )
+        with rs.Space(postgres_url) as space, space.lock("run"):
+            db.execute("SELECT pg_sleep(0.1)")
+            holders = db.execute(
+                "SELECT backend_xid, backend_xmin FROM pg_stat_activity JOIN pg_locks USING (pid) "
+                "WHERE locktype = 'advisory' AND datname = current_database()"
+            )
+            assert holders.fetchall() == [(None, None)]
+
+
+def test_an_account_that_may_not_create_schemas_is_told_what_it_needs(postgres_url):
+    with psycopg.connect(postgres_url, autocommit=True) as owner:
+        user = owner.info.dbname
+        owner.execute(f"CREATE USER {user} PASSWORD '{PASSWORD}'")
+        url = postgres_url.replace("//test:", f"//{user}:")
+        with pytest.raises(rs.SpaceError, match="may not create schemas") as refusal:
+            rs.Space(url).tables()
+        owner.execute(str(refusal.value).partition("run: ")[2])
+    with rs.Space(url) as space, space.lock("run"):
+        space.table("t", {"k": int}, key="k").put(1)
+        assert space.query("SELECT k FROM t") == [(1,)]
 
 
 def test_a_postgres_that_is_out_of_room_says_so(postgres_url):

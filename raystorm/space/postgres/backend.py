@@ -38,13 +38,13 @@ class PostgresBackend(SqlBackend[Connection]):
             return logs.segments(db, log, partition, offset, max_rows, max_bytes)
 
     def query(self, query: Query) -> tuple[Indices, dict[str, Column]]:
-        with self._database.connection() as db:
+        with self._reading_tables() as db:
             return select(db, query)
 
     def write(
         self, changes: Sequence[Change], *, guard: Guard | None = None, durable: bool = True
     ) -> None:
-        with self._database.connection() as db, db.transaction(), db.pipeline():
+        with self._database.transaction(writes=True) as db, db.pipeline():
             locks.wait_for_turn(db, changes, guard)
             if guard is not None and buckets.get_many(db, guard.bucket, [guard.key]) != [
                 guard.value
@@ -60,7 +60,11 @@ class PostgresBackend(SqlBackend[Connection]):
         self._database.close()
 
     def _reading(self) -> AbstractContextManager[Connection]:
+        """Records and logs are bytes and integers, which no setting affects."""
         return self._database.connection()
+
+    def _reading_tables(self) -> AbstractContextManager[Connection]:
+        return self._database.transaction(writes=False)
 
     def _append(self, db: Connection, change: Append) -> None:
         logs.append(db, change)

@@ -1,15 +1,20 @@
-"""Connections to a space's database: how they are set up, shared and fail."""
+"""Connections to a space's database: how they are set up, shared and fail.
+
+Behind a pooler, each transaction may run in another session, which other applications use too. So
+every setting and lock belongs to a transaction, and none to a session.
+"""
 
 import hashlib
 import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from select import POLLIN, poll
 from typing import Any
 
 import psycopg
+from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 
 from raystorm.passwords import with_password_escaped, without_password
@@ -27,25 +32,24 @@ _DEFAULTS = {
     "tcp_user_timeout": 30_000,
 }
 _SETTINGS = """
-    SET search_path = raystorm;
-    SET timezone = 'UTC';
-    SET datestyle = 'ISO';
-    SET intervalstyle = 'postgres';
-    SET extra_float_digits = 3;
-    SET standard_conforming_strings = on;
-    SET default_transaction_isolation = 'read committed';
-    SET lock_timeout = '60s';
-    SET idle_in_transaction_session_timeout = '60s';
-    SET tcp_keepalives_idle = 15;
-    SET tcp_keepalives_interval = 5;
-    SET tcp_keepalives_count = 3;
-    SELECT set_config('synchronous_commit', 'on', false)
+    SET LOCAL search_path = raystorm;
+    SET LOCAL timezone = 'UTC';
+    SET LOCAL datestyle = 'ISO';
+    SET LOCAL intervalstyle = 'postgres';
+    SET LOCAL extra_float_digits = 3;
+    SET LOCAL standard_conforming_strings = on;
+    SET LOCAL lock_timeout = '60s';
+    SET LOCAL idle_in_transaction_session_timeout = '60s'
+"""
+_BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; {_SETTINGS}"
+_BEGIN_WRITE = f"""
+    BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS};
+    SELECT set_config('synchronous_commit', 'on', true)
     WHERE current_setting('synchronous_commit') = 'off'
 """
+_SCHEMAS = ("raystorm", "raystorm_own")
 # Names and keys are bytes, since text cannot hold a zero byte. Users' tables go in `raystorm`.
 _LAYOUT = f"""
-    CREATE SCHEMA IF NOT EXISTS raystorm;
-    CREATE SCHEMA IF NOT EXISTS raystorm_own;
     CREATE TABLE raystorm_own.format AS SELECT {FORMAT} AS version;
     CREATE TABLE raystorm_own.tables (folded text PRIMARY KEY, name text);
     CREATE TABLE raystorm_own.records (
@@ -107,12 +111,7 @@ class Database:
         weakref.finalize(self, _close, self._idle)
 
     def connect(self) -> Connection:
-        with ExitStack() as undo:
-            db = psycopg.connect(**self._options)
-            undo.callback(db.close)
-            db.execute(_SETTINGS)
-            undo.pop_all()
-            return db
+        return psycopg.connect(**self._options)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -140,6 +139,11 @@ class Database:
                 else:
                     db.close()
 
+    @contextmanager
+    def transaction(self, *, writes: bool) -> Iterator[Connection]:
+        with self.connection() as db, _transaction(db, writes=writes):
+            yield db
+
     def exists(self) -> bool:
         with self.explaining(), self.connect() as db:
             return _has_layout(db)
@@ -149,13 +153,43 @@ class Database:
 
     def _lay_out(self, db: Connection) -> None:
         if not _has_layout(db):
-            with db.transaction():
+            with _transaction(db, writes=True):
                 db.execute("SELECT pg_advisory_xact_lock(%s)", [lock_id("layout")])
                 if not _has_layout(db):
+                    self._create_schemas(db)
                     db.execute(_LAYOUT)
         [(version,)] = db.execute("SELECT version FROM raystorm_own.format")
         check_format(version, self.location)
         self._is_laid_out = True
+
+    def _create_schemas(self, db: Connection) -> None:
+        # IF NOT EXISTS would need CREATE on the database even when the schema is there.
+        existing = {name for (name,) in db.execute("SELECT nspname::text FROM pg_namespace")}
+        missing = [f"CREATE SCHEMA {name}" for name in _SCHEMAS if name not in existing]
+        try:
+            for statement in missing:
+                db.execute(statement)
+        except psycopg.errors.InsufficientPrivilege:
+            owner = sql.Identifier(db.info.user).as_string()
+            statements = " ".join(f"{statement} AUTHORIZATION {owner};" for statement in missing)
+            raise SpaceError(
+                f"the user of {self.location} may not create schemas. Have the database's owner "
+                f"run: {statements}"
+            ) from None
+
+
+@contextmanager
+def _transaction(db: Connection, *, writes: bool) -> Iterator[None]:
+    """Unlike the client's own, it begins and applies the settings in one round trip."""
+    try:
+        db.execute(_BEGIN_WRITE if writes else _BEGIN_READ)
+        yield
+        if writes:
+            db.commit()
+    finally:
+        # Also undoes any setting that a user's query has changed.
+        with suppress(psycopg.Error):
+            db.rollback()
 
 
 def _has_layout(db: Connection) -> bool:

@@ -1,10 +1,24 @@
-"""Advisory locks: named ones, which a session holds, and those that put writes in order."""
+"""Advisory locks: named ones, and those that put writes in order.
+
+A named lock is held by a transaction that stays open, since a pooler keeps a session for one client
+only that long. It has no id and no snapshot, so it does not hold back VACUUM.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from raystorm.space.postgres.connection import Connection, Database, is_open, lock_id
 from raystorm.space.records import Change, Guard
+
+# Settings are picked from `pg_settings`, because `transaction_timeout` is new in PostgreSQL 17.
+_BEGIN = """
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL tcp_keepalives_idle = 15;
+    SET LOCAL tcp_keepalives_interval = 5;
+    SET LOCAL tcp_keepalives_count = 3;
+    SELECT set_config(name, '0', true) FROM pg_settings
+    WHERE name IN ('idle_in_transaction_session_timeout', 'transaction_timeout')
+"""
 
 
 class Holder:
@@ -24,9 +38,11 @@ def take(database: Database, name: str) -> Holder | None:
     with database.explaining(), ExitStack() as undo:
         db = database.connect()
         undo.callback(db.close)
-        db.execute("SET idle_session_timeout = 0")
-        [(is_ours,)] = db.execute("SELECT pg_try_advisory_lock(%s)", [lock_id("named", name)])
+        db.execute(_BEGIN)
+        # A statement with parameters would keep its snapshot until the next one.
+        [(is_ours,)] = db.execute(f"SELECT pg_try_advisory_xact_lock({lock_id('named', name)})")
         if not is_ours:
+            db.rollback()
             return None
         undo.pop_all()
         return Holder(db)

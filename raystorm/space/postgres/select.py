@@ -1,4 +1,4 @@
-"""Runs a user's SELECT in a transaction that can only read."""
+"""Runs a user's SELECT. The caller gives it a transaction that can only read."""
 
 import itertools
 import re
@@ -26,11 +26,9 @@ def select(db: Connection, query: Query) -> tuple[Indices, dict[str, Column]]:
     statement, bound = _statement(query.sql, len(query.parameters)), POSTGRES.bound(query)
     cursor = psycopg.RawCursor(db)
     try:
-        with db.transaction(force_rollback=True):
-            db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-            if not query.runs:
-                statement, bound = f"{statement} LIMIT 0", [(None,) * len(query.parameters)]
-            results = list(_results(cursor, statement, bound, time.monotonic() + query.timeout_s))
+        if not query.runs:
+            statement, bound = f"{statement} LIMIT 0", [(None,) * len(query.parameters)]
+        results = list(_results(cursor, statement, bound, time.monotonic() + query.timeout_s))
     except (psycopg.errors.QueryCanceled, TimeoutError):
         raise query.too_slow() from None
     except psycopg.errors.ReadOnlySqlTransaction:

@@ -25,7 +25,9 @@ from raystorm.space.redis import cells, locks, steps
 from raystorm.space.redis.connection import Server
 from raystorm.space.session_lock import SessionLock
 
-_MAY_LOSE_WRITES = "durable=no"
+_MAY_LOSE_WRITES, _IS_DURABLE = "durable=no", "durable=yes"
+_DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+_DURABLE_IN_WORDS = ", ".join(f"{name} {value}" for name, value in _DURABLE.items())
 _SCRIPT = (files(__package__) / "space.lua").read_text()
 
 
@@ -34,8 +36,9 @@ class RedisBackend:
         address, _, query = location.rpartition("?")
         options = query.split("&")
         self._may_lose_writes = _MAY_LOSE_WRITES in options
-        if self._may_lose_writes:
-            options.remove(_MAY_LOSE_WRITES)
+        self._is_declared_durable = _IS_DURABLE in options
+        if self._may_lose_writes or self._is_declared_durable:
+            options = [each for each in options if each not in (_MAY_LOSE_WRITES, _IS_DURABLE)]
             location = f"{address}?{'&'.join(options)}".removesuffix("?")
         self._server = Server(location)
         self._script = self._server.client.register_script(_SCRIPT)
@@ -44,6 +47,7 @@ class RedisBackend:
 
     def exists(self) -> bool:
         with self._server.explaining() as client:
+            self._refuse_cluster()
             return bool(client.exists("raystorm:format"))
 
     def get(self, bucket: str, keys: Sequence[str]) -> list[bytes | None]:
@@ -113,7 +117,7 @@ class RedisBackend:
             raise SpaceError(
                 f"{self._server.location} was restarted or emptied, and may have lost writes. "
                 "Start again, to go on from what it kept. For it to keep every write, set "
-                "appendonly yes and appendfsync always"
+                f"{_DURABLE_IN_WORDS}"
             )
         if outcome == b"refused":
             checks[which][1](number)
@@ -137,6 +141,7 @@ class RedisBackend:
             yield client
 
     def _greet(self) -> None:
+        self._refuse_cluster()
         stored, max_memory, policy, has_log = self._script(args=["greet", FORMAT])
         where = self._server.location
         check_format(int(stored), where)
@@ -147,14 +152,27 @@ class RedisBackend:
             )
         if not (self._may_lose_writes or (int(has_log) and self._syncs_each_write())):
             raise SpaceError(
-                f"{where} can lose writes that it has confirmed; set appendonly yes and "
-                f"appendfsync always or, to accept that, add ?{_MAY_LOSE_WRITES} to the URL"
+                f"{where} can lose writes that it has confirmed; set {_DURABLE_IN_WORDS} or, to "
+                f"accept that, add ?{_MAY_LOSE_WRITES} to the URL"
             )
         self._has_greeted = True
 
+    def _refuse_cluster(self) -> None:
+        if self._server.client.info("cluster").get("cluster_enabled"):
+            raise SpaceError(
+                f"{self._server.location} is a node of a Redis Cluster, which cannot change keys "
+                "of several slots in one write; use a Redis with cluster-enabled no"
+            )
+
     def _syncs_each_write(self) -> bool:
         try:
-            return self._server.client.config_get("appendfsync") == {"appendfsync": "always"}
+            return self._server.client.config_get(*_DURABLE) == _DURABLE
         except redis.ResponseError:
             # Hosted servers often forbid the question.
-            return True
+            if self._is_declared_durable:
+                return True
+            raise SpaceError(
+                f"{self._server.location} forbids CONFIG GET, so it is unknown whether it can lose "
+                f"writes. If it has {_DURABLE_IN_WORDS}, add ?{_IS_DURABLE} to the URL. To accept "
+                f"losses, add ?{_MAY_LOSE_WRITES}"
+            ) from None
