@@ -2,26 +2,25 @@
 
 import socket
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayActorError
 
-from raystorm.cluster import placement
+from raystorm.cluster import crash_files, placement
 from raystorm.cluster.deployment import Deployment
 from raystorm.cluster.placement import Machine
 from raystorm.cluster.task_actor import TASK_ACTOR
 from raystorm.engine.host import Handle
+from raystorm.engine.messages import Death
 from raystorm.topology.graph import Rebalance, TaskId
 from raystorm.topology.settings import Options
 
 # Ray takes up to 65 s to give up on a node that has gone silent.
 _SILENCE_S = 8.0
-_KNOCK_S = 2.0
+_PROBE_S = 2.0
 # How long an actor may take to start: for resources that others hold, for any other reason, and
 # for a node that an autoscaler must first set up.
 _OCCUPIED_S, _START_S, _SCALING_S = 60.0, 180.0, 900.0
@@ -33,21 +32,21 @@ class Slot:
     options: Options
     #: Where it was sent or, once it has started, where it is.
     node: str | None
-    #: Gives its node, once its process is up.
-    arrival: "Future[str]"
+    #: Gives its node and its actor's id, once its process is up.
+    arrival: "Future[tuple[str, str]]"
     incarnation: int = -1
     since: float = field(default_factory=time.monotonic)
     is_overdue: bool = False
 
-    def settle(self, arrival: "Future[str]") -> None:
+    def settle(self, arrival: "Future[tuple[str, str]]") -> None:
         if arrival.exception() is None:
-            self.node = arrival.result()
+            self.node, _ = arrival.result()
 
 
 class PoolListener(Protocol):
     """Called from any thread."""
 
-    def died(self, task: TaskId, incarnation: int, reason: str) -> None: ...
+    def died(self, task: TaskId, incarnation: int, reason: str | Death) -> None: ...
 
     def notice(self, task: TaskId, text: str) -> None: ...
 
@@ -63,15 +62,15 @@ class ActorPool:
         #: Actors that were started ahead of a rebalance.
         self.spares: dict[TaskId, Slot] = {}
         self._silent_since: dict[str, float] = {}
-        self._knockers = ThreadPoolExecutor(32)
+        self._threads = ThreadPoolExecutor(32)
 
     def launch(self, task: TaskId, incarnation: int, options: Options, code: Deployment) -> Handle:
         self.slots.pop(task, None)
         slot = self.spares.pop(task, None) or self._spawn(task, options, self.slots)
         slot.incarnation, self.slots[task] = incarnation, slot
-        # `run` lasts as long as the task, so its end is the news of a death, with no polling.
+        # `run` lasts as long as the task, so its end reports a death, with no polling.
         life = slot.handle.run.remote(code, incarnation, self._home).future()
-        life.add_done_callback(partial(_on_exit, partial(self._listener.died, task, incarnation)))
+        life.add_done_callback(lambda _: self._threads.submit(self._on_exit, task, slot, life))
         return slot.handle
 
     def dismiss(self, handle: Handle) -> None:
@@ -117,9 +116,24 @@ class ActorPool:
             node = placement.choose(task, answering, {t: slot.node for t, slot in others.items()})
         actor = TASK_ACTOR.options(**placement.actor_options(options, node))
         handle = actor.remote(task, self._coordinator)
-        slot = Slot(handle, options, node, handle.node.remote().future())
+        slot = Slot(handle, options, node, handle.address.remote().future())
         slot.arrival.add_done_callback(slot.settle)
         return slot
+
+    def _on_exit(self, task: TaskId, slot: Slot, life: "Future[str]") -> None:
+        error = life.exception()
+        reason: str | Death
+        if isinstance(error, ActorUnavailableError):
+            reason = "it is out of reach"
+        elif isinstance(error, RayActorError) and error.actor_init_failed:
+            reason = str(error)
+        else:
+            reason = str(error).partition("\n")[0] if error else life.result()
+            if isinstance(error, RayActorError):
+                reason = "its process ended"
+            if slot.arrival.exception() is None:
+                reason = crash_files.explained(reason, *slot.arrival.result())
+        self._listener.died(task, slot.incarnation, reason)
 
     def _chase(self, task: TaskId, slot: Slot) -> None:
         limit_s, quiet_s, wanted = _START_S, _START_S / 2, "its process to start"
@@ -136,7 +150,7 @@ class ActorPool:
         """The nodes that have been silent too long. A task may be too busy to answer for one."""
         now, before = time.monotonic(), self._silent_since
         others = [m for m in placement.machines() if m.id in {*used, *before} - {self._home}]
-        answers = zip(others, self._knockers.map(_answers, others), strict=True)
+        answers = zip(others, self._threads.map(_answers, others), strict=True)
         silent = {machine.id: machine for machine, answered in answers if not answered}
         self._silent_since = since = {node: before.get(node, now) for node in silent}
         return {node: machine for node, machine in silent.items() if now > since[node] + _SILENCE_S}
@@ -144,19 +158,7 @@ class ActorPool:
 
 def _answers(machine: Machine) -> bool:
     try:
-        socket.create_connection((machine.address, machine.port), _KNOCK_S).close()
+        socket.create_connection((machine.address, machine.port), _PROBE_S).close()
     except OSError:
         return False
     return True
-
-
-def _on_exit(report: Callable[[str], None], life: "Future[str]") -> None:
-    error = life.exception()
-    if error is None:
-        report(life.result())
-    elif isinstance(error, ActorUnavailableError):
-        report("it is out of reach")
-    elif isinstance(error, RayActorError):
-        report(str(error) if error.actor_init_failed else "its process ended")
-    else:
-        report(str(error).partition("\n")[0])

@@ -24,7 +24,15 @@ from raystorm.cluster.recent_logs import Channel, Journal, LogEntry
 from raystorm.cluster.task_actor import tune_process
 from raystorm.engine.coordinator import Coordinator
 from raystorm.engine.host import Handle
-from raystorm.engine.messages import Envelope, Event, Notice, Rebalanced, Status, StatusChanged
+from raystorm.engine.messages import (
+    Death,
+    Envelope,
+    Event,
+    Notice,
+    Rebalanced,
+    Status,
+    StatusChanged,
+)
 from raystorm.engine.user_code.failures import summary
 from raystorm.errors import ClusterError, TopologyError
 from raystorm.topology.graph import COORDINATOR, Function, Graph, TaskId
@@ -96,7 +104,7 @@ class _CoordinatorHost(RayHost):
     def notice(self, task: TaskId, text: str) -> None:
         self.log(task, "notice", text)
 
-    def died(self, task: TaskId, incarnation: int, reason: str) -> None:
+    def died(self, task: TaskId, incarnation: int, reason: str | Death) -> None:
         self.loop.post(lambda: self.node.task_died(task, incarnation, reason))
 
     def cannot_start(self, task: TaskId, text: str) -> None:

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 
 from raystorm.cluster import wire
 from raystorm.engine.host import NEVER, Handle
-from raystorm.engine.messages import Envelope
+from raystorm.engine.messages import CallNote, Envelope
 from raystorm.topology.graph import TaskId
 
 _CALL_CHECK_S = 1.0
@@ -114,6 +114,9 @@ class RayHost:
         pass
 
     def saw_error(self, error: BaseException, *, is_expected: bool = False) -> None:
+        pass
+
+    def note_call(self, note: CallNote | None) -> None:
         pass
 
     def _run_or_die(self, loop: Loop, work: Callable[[], float]) -> None:

@@ -12,11 +12,12 @@ import ray
 
 from raystorm.cluster import served_space
 from raystorm.cluster.console import Console, Printed
+from raystorm.cluster.crash_files import CrashFiles
 from raystorm.cluster.deployment import Deployment
 from raystorm.cluster.host import RayHost, actor_class, in_group
 from raystorm.engine.drpc.protocol import Answers, Request
 from raystorm.engine.host import Handle
-from raystorm.engine.messages import BarrierPassed, Envelope, Fatal
+from raystorm.engine.messages import BarrierPassed, CallNote, Envelope, Fatal
 from raystorm.engine.task import Task
 from raystorm.engine.user_code.failures import fatal_error, user_traceback
 from raystorm.topology.graph import TaskId
@@ -48,10 +49,14 @@ class _TaskHost(RayHost):
         super().__init__()
         self._task, self._coordinator = task, coordinator
         self.console = Console(task, self._ship)
+        self.crash_files = CrashFiles()
         self._last_error: BaseException | None = None
 
     def saw_error(self, error: BaseException, *, is_expected: bool = False) -> None:
         self._last_error = error
+
+    def note_call(self, note: CallNote | None) -> None:
+        self.crash_files.note_call(note)
 
     def report(self) -> None:
         """Called a few times a second, so that a storm of errors costs few calls."""
@@ -60,7 +65,7 @@ class _TaskHost(RayHost):
 
     def send(self, handle: Handle, envelope: Envelope) -> None:
         if handle is self._coordinator:
-            # What was printed must be shown before the news that the work is done.
+            # What was printed must be shown before the report that the work is done.
             last_words = any(
                 isinstance(message, BarrierPassed | Fatal) for message in envelope.messages
             )
@@ -106,8 +111,8 @@ class TaskActor:
     def pid(self) -> int:
         return os.getpid()
 
-    def node(self) -> str:
-        return self._host.location
+    def address(self) -> tuple[str, str]:
+        return self._host.crash_files.address
 
     @in_group("loop")
     def run(self, deployment: Deployment, incarnation: int, home: str) -> str:
@@ -115,7 +120,9 @@ class TaskActor:
         try:
             self._run(deployment, incarnation, home)
         except BaseException as error:
-            return user_traceback(error)[-_TRACEBACK_CHARS:]
+            cause = user_traceback(error)[-_TRACEBACK_CHARS:]
+            self._host.crash_files.explain(cause)
+            return cause
         return "its loop ended"
 
     def _run(self, deployment: Deployment, incarnation: int, home: str) -> None:

@@ -30,6 +30,7 @@ from raystorm.engine.messages import (
     Broken,
     Counts,
     Data,
+    Death,
     EndMarker,
     Envelope,
     Fatal,
@@ -131,7 +132,7 @@ class Coordinator:
     def probe(self, handle: Handle) -> None:
         self._transport.probe(handle)
 
-    def task_died(self, task: TaskId, incarnation: int, reason: str) -> None:
+    def task_died(self, task: TaskId, incarnation: int, reason: str | Death) -> None:
         if self.is_over or not self.task_table.is_current(task, incarnation):
             return
         if hopeless := self.task_table.mark_dead(task, reason, self._progress):

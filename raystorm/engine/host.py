@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from raystorm.engine.messages import Envelope, Event
+from raystorm.engine.messages import CallNote, Envelope, Event
 from raystorm.topology.graph import TaskId
 
 #: The time to wake at when nothing is due.
@@ -55,6 +55,9 @@ class Host(Protocol):
 
     def saw_error(self, error: BaseException, *, is_expected: bool = False) -> None:
         """User code raised, and the engine will recover. Unless it is expected, a test may stop."""
+
+    def note_call(self, note: CallNote | None) -> None:
+        """Keep this where it outlives the process, to be part of the report of its death."""
 
 
 class CoordinatorHost(Host, Protocol):

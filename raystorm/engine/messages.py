@@ -194,11 +194,36 @@ class Counts(Message):
     gauges: Mapping[str, float]
 
 
+@dataclass(frozen=True, slots=True)
+class CallNote:
+    """The rows in a call of users' code. See `user_code/crashes.py`."""
+
+    step: str
+    fingerprints: Sequence[bytes]
+    #: The same rows, in words.
+    rows: str
+
+
+@dataclass(frozen=True, slots=True)
+class Death:
+    """Why a task ended, where more is known than a reason."""
+
+    reason: str
+    #: It ended by its own doing, and was not killed from outside.
+    is_crash: bool = False
+    note: CallNote | None = None
+
+    def __str__(self) -> str:
+        if self.note is None:
+            return self.reason
+        return f"while {self.note.step!r} was called on {self.note.rows}, {self.reason}"
+
+
 @dataclass(slots=True)
 class Broken(Message):
     """This task cannot go on as it is, and asks to be replaced."""
 
-    reason: str
+    reason: str | Death
 
 
 @dataclass(slots=True)

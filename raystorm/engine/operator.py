@@ -41,6 +41,9 @@ class Input:
     def row(self, index: int) -> "Input":
         return self.take(slice(index, index + 1))
 
+    def halves(self) -> tuple["Input", "Input"]:
+        return self.take(slice(len(self) // 2)), self.take(slice(len(self) // 2, None))
+
 
 @dataclass
 class TaskContext:

@@ -1,17 +1,20 @@
 """The coordinator's record of its tasks: launching them, replacing them, and wiring them up."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from raystorm.engine.host import NEVER, CoordinatorHost
-from raystorm.engine.messages import Peer, RoutingTable, SpoutState
+from raystorm.engine.messages import Death, Peer, RoutingTable, SpoutState
 from raystorm.engine.transport.links import Transport
+from raystorm.engine.user_code.crashes import CrashRecord
 from raystorm.engine.user_code.failures import back_off_s
 from raystorm.errors import TopologyError
 from raystorm.topology.graph import Graph, Rebalance, TaskId
 
 # A task that dies this often, with no work completed in between, stops the topology.
 _MAX_FRUITLESS_DEATHS = 8
+# After this many, it notes its calls, so that the error can say which row it had each time.
+_DEATHS_BEFORE_TRACING = 3
 # Where nothing is tracked, a long life is the only sign of health.
 _HEALTHY_LIFE_S = 120.0
 _LONGEST_BACK_OFF_S = 30.0
@@ -45,6 +48,7 @@ class TaskTable:
         self.members = {task: TaskRecord(restarts - 1) for task in graph.tasks}
         #: The last incarnation of each task that a rebalance closed, in case it comes back.
         self._departed: dict[TaskId, int] = {}
+        self._crashes: dict[str, CrashRecord] = defaultdict(CrashRecord)
         self.epoch = 0
         #: Whether to go on replacing a task however often it dies.
         self.persists = False
@@ -78,6 +82,8 @@ class TaskTable:
             self.epoch += 1
             for task in self.members:
                 self._transport.add(task, RoutingTable(self.epoch, dict(self._transport.peers)))
+                if trace := self._crashes[task.component].message(now):
+                    self._transport.add(task, trace)
         return due
 
     def rebalance(self, change: Rebalance) -> None:
@@ -101,16 +107,22 @@ class TaskTable:
                 for heir in heirs:
                     self.members[heir].exhausted = task.component not in unfinished
 
-    def mark_dead(self, task: TaskId, reason: str, progress: int) -> TopologyError | None:
+    def mark_dead(self, task: TaskId, reason: str | Death, progress: int) -> TopologyError | None:
         """Make sure that the task is gone, and plan its replacement, or say why not to."""
         member, now = self.members[task], self._host.now()
         self._host.kill(self._transport.peers[task].handle)
-        if progress != member.progress_at_launch or now > member.launched_at + _HEALTHY_LIFE_S:
+        death = reason if isinstance(reason, Death) else Death(reason)
+        crashes, life_s = self._crashes[task.component], now - member.launched_at
+        if progress != member.progress_at_launch or life_s > _HEALTHY_LIFE_S:
+            member.fruitless_deaths = 0
+        if death.is_crash or member.fruitless_deaths >= _DEATHS_BEFORE_TRACING:
+            crashes.start_tracing(now, life_s)
+        if death.is_crash and death.note and crashes.charge(death.note, death.reason):
             member.fruitless_deaths = 0
         member.fruitless_deaths += 1
         deaths = member.fruitless_deaths
         delay_s = back_off_s(deaths, longest_s=_LONGEST_BACK_OFF_S) if deaths > 1 else 0.0
-        member.launch_at, member.last_death, member.state = now + delay_s, reason, None
+        member.launch_at, member.last_death, member.state = now + delay_s, str(death), None
         member.counts["restarts"] += 1
         if deaths < _MAX_FRUITLESS_DEATHS or self.persists:
             return None

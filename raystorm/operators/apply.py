@@ -12,6 +12,7 @@ import pyarrow as pa
 from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.schema import Schema
+from raystorm.engine.messages import Message
 from raystorm.errors import EmitError
 from raystorm.operators.base import Step, StepContext, joined, visible
 from raystorm.operators.calling import Caller, by_call, with_result
@@ -60,6 +61,7 @@ class Apply(Step):
             self._receive,
             keeps_encoding=self.keeps_encoding,
             one_for_one=self._is_plain_map,
+            returns_nulls=self.mode in ("each", "map"),
         )
         self._adapt_results()
 
@@ -85,6 +87,9 @@ class Apply(Step):
 
     def poll(self) -> float:
         return self._caller.poll()
+
+    def on_message(self, message: Message) -> None:
+        self._caller.on_message(message)
 
     def watch(self) -> None:
         self._caller.watch()

@@ -12,35 +12,32 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.schema import Schema
 from raystorm.engine.host import NEVER
-from raystorm.engine.messages import Broken
+from raystorm.engine.messages import Message
 from raystorm.engine.operator import Input
 from raystorm.engine.transactions.protocol import DeadLetters, Transaction
-from raystorm.engine.user_code import dead_letters
 from raystorm.engine.user_code.async_calls import AsyncCalls
 from raystorm.engine.user_code.collector import Collector, Emission, Outlets
-from raystorm.engine.user_code.failures import describe_rows, fatal_error
+from raystorm.engine.user_code.failures import describe_rows
 from raystorm.engine.user_code.invoker import Invoker
-from raystorm.engine.user_code.retry import retry
-from raystorm.engine.user_code.watchdog import Watchdog
+from raystorm.engine.user_code.runner import Runner
 from raystorm.errors import EmitError, Fail
 from raystorm.operators.base import RowError, StepContext, visible
 from raystorm.operators.scopes import CALL, Scope
 from raystorm.topology.components import DEFAULT_STREAM, Bolt
 from raystorm.topology.functions import is_async
-from raystorm.topology.graph import COORDINATOR
 from raystorm.topology.settings import Options
 
 
 @dataclass(frozen=True, slots=True)
-class _Rows:
+class Rows:
     """The tag of an input: its scope, and all of its fields, of which the code may see fewer."""
 
     scope: Scope
     whole: pa.RecordBatch
 
-    def take(self, rows: Indices | slice) -> "_Rows":
+    def take(self, rows: Indices | slice) -> "Rows":
         whole = self.whole[rows] if isinstance(rows, slice) else batches.take(self.whole, rows)
-        return _Rows(self.scope, whole)
+        return Rows(self.scope, whole)
 
 
 class _KeepsEncoding(Schema):
@@ -58,6 +55,42 @@ class _KeepsEncoding(Schema):
         return super().conform(data)
 
 
+class StepPolicy:
+    """What becomes of a step's failed calls. Its inputs are tagged with `Rows`."""
+
+    def __init__(self, context: StepContext, options: Options) -> None:
+        self._context = context
+        self.runner = Runner(context.task, context.name, options, self)
+
+    def tries(self, given: Input) -> int:
+        in_transaction = isinstance(_rows_of(given).scope, Transaction)
+        return self._context.task.graph.settings.max_tries if in_transaction else 1
+
+    def hand_back(self, given: Input, error: Exception) -> bool:
+        context, scope = self._context, _rows_of(given).scope
+        asks_for_replay = isinstance(error, Fail) and self.runner.options.on_error != "dead_letter"
+        if asks_for_replay and isinstance(scope, Transaction):
+            blamed = RowError(error, describe_rows(given.schema, given.batch))
+            context.stage.fail(context.name, scope, None, blamed)
+        return context.stage.is_stale(scope)
+
+    def give_up(self, given: Input, error: Exception) -> None:
+        context, rows = self._context, _rows_of(given)
+        if not isinstance(rows.scope, Transaction):
+            context.stage.fail(context.name, rows.scope, rows.whole, error)
+            return
+        letters = self.runner.letters_or_stop("step", given, rows.whole, error)
+        context.task.tell_coordinator(
+            DeadLetters(rows.scope, context.name, batches.encode(letters))
+        )
+
+    def time_out(self, given: Input) -> None:
+        """A replay could not begin until the call returns, and then it would not be needed."""
+
+    def is_replayed(self, subject: Input | str) -> bool:
+        return True
+
+
 #: Takes the scope, the input, the output, and each output row's parent if that is known.
 Receiver = Callable[[Scope, pa.RecordBatch, pa.RecordBatch, Indices | None], None]
 
@@ -73,18 +106,23 @@ class Caller:
         *,
         keeps_encoding: bool = False,
         one_for_one: bool = False,
+        returns_nulls: bool = False,
     ) -> None:
-        self._context, self._code, self._options, self._receive = context, code, options, receive
+        self._context, self._code, self._receive = context, code, receive
         given = context.inputs[0]
         self._seen = given.select(Schema.of(code.expects).names) if code.expects else visible(given)
         if emits is not None and keeps_encoding:
             emits = _KeepsEncoding(emits.fields)
         streams = {} if emits is None else {DEFAULT_STREAM: emits}
-        out = Collector(Outlets(context.name, streams, one_for_one=one_for_one))
-        self._invoker = Invoker(context.task, code, options, out, self)
-        self._timeout_s = context.task.graph.timeout_s(options)
-        self._watchdog = Watchdog(self._invoker)
-        self._async = AsyncCalls(self._invoker, self._timeout_s) if is_async(code) else None
+        outlets = Outlets(
+            context.name, streams, one_for_one=one_for_one, returns_nulls=returns_nulls
+        )
+        self._runner = runner = StepPolicy(context, options).runner
+        self._invoker = Invoker(runner, code, Collector(outlets), self._send)
+        self._async = None
+        if is_async(code):
+            keep_order = options.keep_order is not False
+            self._async = AsyncCalls(self._invoker, runner.timeout_s, keep_order=keep_order)
         self.takes_batches = self._invoker.takes_batches
         code.context = context.user
         self._hook("prepare", context.user)
@@ -95,9 +133,10 @@ class Caller:
 
     def call(self, scope: Scope, batch: pa.RecordBatch, on_done: Callable[[], None]) -> None:
         self._context.enter(scope)
-        given = Input(batch.select(self._seen.names), self._seen, _Rows(scope, batch))
+        given = Input(batch.select(self._seen.names), self._seen, Rows(scope, batch))
         if self._async is not None:
-            self._async.add(given, on_done)
+            # Transactions follow one another, but no DRPC call waits for an earlier one.
+            self._async.add(given, on_done, None if isinstance(scope, Transaction) else scope)
             return
         while (done := self._invoker.run(given)) < len(given) and not self._context.stage.is_stale(
             scope
@@ -108,23 +147,18 @@ class Caller:
     def poll(self) -> float:
         return NEVER if self._async is None else self._async.poll()
 
+    def on_message(self, message: Message) -> None:
+        self._runner.on_message(message)
+
     def watch(self) -> None:
-        if hung := self._watchdog.overdue(self._timeout_s):
-            row = describe_rows(hung.schema, hung.batch)
-            reason = (
-                f"{self._context.name!r} has spent {self._timeout_s:g} s (timeout_s) on {row}, in"
-            )
-            broken = Broken(f"{reason}\n{self._watchdog.where()}")
-            self._context.task.transport.send_now(COORDINATOR, broken)
+        self._runner.watch()
 
     def close(self) -> None:
         self._hook("close")
         if self._async is not None:
             self._async.close()
 
-    # What the invoker calls
-
-    def deliver(self, given: Input, emission: Emission) -> None:
+    def _send(self, given: Input, emission: Emission) -> None:
         rows = _rows_of(given)
         parents = None
         if not isinstance(emission.parents, int):
@@ -139,42 +173,17 @@ class Caller:
         except EmitError as error:
             self._context.stage.fail(self._context.name, rows.scope, rows.whole, error)
 
-    def tries(self, given: Input) -> int:
-        in_transaction = isinstance(_rows_of(given).scope, Transaction)
-        return self._context.task.graph.settings.max_tries if in_transaction else 1
-
-    def hand_back(self, given: Input, error: Exception) -> bool:
-        context, scope = self._context, _rows_of(given).scope
-        asks_for_replay = isinstance(error, Fail) and self._options.on_error != "dead_letter"
-        if asks_for_replay and isinstance(scope, Transaction):
-            blamed = RowError(error, describe_rows(given.schema, given.batch))
-            context.stage.fail(context.name, scope, None, blamed)
-        return context.stage.is_stale(scope)
-
-    def give_up(self, given: Input, error: Exception) -> None:
-        context, rows = self._context, _rows_of(given)
-        if not isinstance(rows.scope, Transaction):
-            context.stage.fail(context.name, rows.scope, rows.whole, error)
-        elif self._options.on_error == "dead_letter":
-            letters = dead_letters.make(context.task, context.name, rows.whole, error)
-            context.task.tell_coordinator(
-                DeadLetters(rows.scope, context.name, batches.encode(letters))
-            )
-        else:
-            what = f"step {context.name!r} gave up on a row after {self.tries(given)} tries:"
-            raise fatal_error(what, context.name, error, describe_rows(given.schema, given.batch))
-
     def _hook(self, name: str, *arguments: Any) -> None:
         def call() -> None:
             result = getattr(self._code, name)(*arguments)
             if self._async is not None and inspect.isawaitable(result):
                 self._async.run(result)
 
-        retry(self._context.task, f"{name} of {self._context.name!r}", call, options=self._options)
+        self._runner.hook(name, call)
 
 
-def _rows_of(given: Input) -> _Rows:
-    assert isinstance(given.tag, _Rows)
+def _rows_of(given: Input) -> Rows:
+    assert isinstance(given.tag, Rows)
     return given.tag
 
 

@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from raystorm.engine.coordinator import Coordinator
 from raystorm.engine.host import NEVER, Handle
-from raystorm.engine.messages import Envelope, Event, Rebalanced
+from raystorm.engine.messages import CallNote, Death, Envelope, Event, Rebalanced
 from raystorm.engine.task import Task
 from raystorm.engine.transactions.pending_output import PendingOutput
+from raystorm.engine.user_code.failures import user_traceback
 from raystorm.topology.declaring import fresh_copy
 from raystorm.topology.graph import COORDINATOR, Graph, TaskId
 
@@ -89,13 +90,13 @@ class World:
         host.node = Coordinator(host, self.graph, code, active=active, restarts=restarts)
         host.wake()
 
-    def kill(self, task: TaskId) -> None:
+    def kill(self, task: TaskId, reason: str | Death = "it was killed") -> None:
         host, overseer = self.hosts[task], self.hosts[COORDINATOR]
         coordinator = self.coordinator
         host.alive = False
 
         def notice() -> None:
-            coordinator.task_died(task, host.incarnation, "it was killed")
+            coordinator.task_died(task, host.incarnation, reason)
             overseer.wake()
 
         self.schedule(self.now + self.delay(), notice)
@@ -165,7 +166,8 @@ class SimulatedHost:
         self.patience = 1.0 if world.faults.delay_s else 0.0
         self.alive = True
         self.paused_s = 0.0
-        self._stepper = _Repeater(self, lambda: self.node.step())
+        self._stepper = _Repeater(self, self._step)
+        self._note: CallNote | None = None
         self._workers: list[_Repeater] = []
         self._links: dict[SimulatedHost, deque[Envelope]] = {}
 
@@ -203,6 +205,9 @@ class SimulatedHost:
         if not is_expected:
             self.world.on_error(error)
 
+    def note_call(self, note: CallNote | None) -> None:
+        self._note = note
+
     def send(self, handle: Handle, envelope: Envelope) -> None:
         world, faults = self.world, self.world.faults
         if world.random.random() < faults.loss:
@@ -233,6 +238,14 @@ class SimulatedHost:
 
     def is_backed_up(self) -> bool:
         return False
+
+    def _step(self) -> float:
+        try:
+            return self.node.step()
+        except SystemExit as error:  # the one crash that a test's own process survives
+            self.world.on_error(error)
+            self.world.kill(self.task, Death(user_traceback(error), True, self._note))
+            return NEVER
 
     def _arrive(self, receiver: "SimulatedHost", link: deque[Envelope]) -> None:
         if not link:

@@ -50,6 +50,8 @@ class Options:
     batch_rows: int | None = None
     #: Most calls of async code in flight, per task.
     max_in_flight: int = 64
+    #: Whether async code's output keeps the order of its input. By default only in Trident.
+    keep_order: bool | None = None
     #: Most calls of async code started per second, over all of the component's tasks.
     rate_per_s: float | None = None
     #: What Ray reserves for each task. By default nothing, so a topology fits on any machine.
@@ -106,6 +108,7 @@ class OptionKeywords(TypedDict, total=False):
     max_pending: int | None
     batch_rows: int | None
     max_in_flight: int
+    keep_order: bool | None
     rate_per_s: float | None
     num_cpus: float | None
     num_gpus: float | None

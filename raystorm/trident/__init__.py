@@ -12,7 +12,7 @@ from raystorm.operators.aggregators import (
     Sum,
 )
 from raystorm.operators.batch_spout import END, BatchSpout
-from raystorm.operators.windows.keyed_functions import KeyedFunction, KeyState
+from raystorm.operators.windows.keyed_calls import KeyedFunction, KeyState
 from raystorm.operators.windows.kinds import Counted, Interval, Session, Sliding, Tumbling
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup, SqlLookup, TableLookup

@@ -52,6 +52,7 @@ class GroupedStream:
         expire_s: Seconds | None = None,
         on_error: OnError = "stop",
         transient: tuple[type[BaseException], ...] = (),
+        timeout_s: float | None = None,
         **options: Unpack[TimedKeywords],
     ) -> "Stream":
         """What a `KeyedFunction`, or a plain `function(row, state)`, makes of each key's rows.
@@ -60,7 +61,7 @@ class GroupedStream:
         """
         name = options.get("name") or default_name(function)
         with blaming(f"process({name})"):
-            calls = Options(on_error=on_error, transient=transient)
+            calls = Options(on_error=on_error, transient=transient, timeout_s=timeout_s)
             return windowing.process(
                 self.stream, self.keys, function, name, (emits, keeps), expire_s, calls, options
             )

@@ -68,7 +68,10 @@ class Stream:
         name: str | None = None,
         **options: Unpack[OptionKeywords],
     ) -> "Stream":
-        """Add fields: a copy of the row for each that the function emits, so none drops it."""
+        """Add fields: a copy of the row for each row that the function emits.
+
+        If it adds one field, which allows None, a returned None is that field's value.
+        """
         return self._apply("each", function, emits, name, options)
 
     def map(

@@ -16,7 +16,8 @@ from raystorm.operators.reshape import How, Project, Repartition
 from raystorm.operators.source import Read
 from raystorm.operators.windows.entries import combined, numbers
 from raystorm.operators.windows.interval_join import IntervalJoin
-from raystorm.operators.windows.keyed_functions import KeyedFunction, PlainKeyedFunction, Process
+from raystorm.operators.windows.keyed_calls import KeyedFunction, PlainKeyedFunction
+from raystorm.operators.windows.keyed_functions import Process
 from raystorm.operators.windows.kinds import Counted, Interval, Seconds, Session, Sliding, Window
 from raystorm.operators.windows.kinds import duration as micros
 from raystorm.operators.windows.panes import CombinePanes

@@ -93,7 +93,7 @@ def test_a_stuck_call_times_out_and_its_task_is_replaced(caplog):
     topology = rs.Topology("stuck", timeout_s=0.4)
     table = rs.collect(topology.spout(range(10), emits=N).bolt(sticky))
     assert set(table["n"].to_pylist()) == set(range(10))
-    assert "Row(n=3) has hung" in caplog.text
+    assert "called on Row(n=3), a call has hung" in caplog.text
     assert "in sticky" in caplog.text
 
 
@@ -120,7 +120,7 @@ def test_a_task_whose_flush_hangs_is_replaced(caplog):
     topology = rs.Topology("stuck-flush", timeout_s=0.4)
     table = rs.collect(topology.spout(range(10), emits=N).bolt(Holder()))
     assert set(table["n"].to_pylist()) == set(range(10))
-    assert "flush has run for" in caplog.text
+    assert "flush has hung" in caplog.text
 
 
 def test_a_poison_row_raises_in_the_driver():

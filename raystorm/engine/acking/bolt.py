@@ -1,4 +1,4 @@
-"""The operator that runs a bolt: anchoring, ticks, sweeps, and what follows an error."""
+"""The operator that runs a bolt: anchoring, ticks, barriers, and what follows an error."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -14,27 +14,24 @@ from raystorm.engine.acking.lineage import NO_TREES, UNTRACKED, Lineage, Trees, 
 from raystorm.engine.acking.saved_state import SavedState
 from raystorm.engine.acking.unacked_inputs import UnackedInputs, chosen_rows
 from raystorm.engine.host import NEVER
-from raystorm.engine.messages import Acks, Barrier, BarrierPassed, Broken, Cause, Purpose
+from raystorm.engine.messages import Acks, Barrier, BarrierPassed, Cause, Message, Purpose
 from raystorm.engine.operator import Input, Operator, TaskContext
-from raystorm.engine.user_code import dead_letters
-from raystorm.engine.user_code.async_calls import AsyncCalls, CallTimeoutError
+from raystorm.engine.user_code.async_calls import BLOCKED_LOOP, AsyncCalls
 from raystorm.engine.user_code.collector import NO_PARENT, WHOLE_INPUT, Collector, Emission, Outlets
-from raystorm.engine.user_code.failures import describe_rows, fatal_error, user_traceback
+from raystorm.engine.user_code.failures import OverdueError, describe_rows, user_traceback
 from raystorm.engine.user_code.invoker import Invoker
 from raystorm.engine.user_code.retry import retry
-from raystorm.engine.user_code.watchdog import Watchdog
+from raystorm.engine.user_code.runner import Runner
 from raystorm.errors import EmitError, Fail
 from raystorm.space.dead_letters import stream_name
 from raystorm.topology.components import Bolt, StatefulBolt
 from raystorm.topology.functions import is_async
-from raystorm.topology.graph import COORDINATOR, stream_label
+from raystorm.topology.graph import COORDINATOR, TaskId, stream_label
 
 # Row code is interrupted this often, so that ticks and acks never wait for a whole batch.
 _SLICE_S = 0.05
 # Ticks go on while the bolt waits for credit, until their output has piled up to this.
 _MAX_WAITING_BYTES = 64 << 20
-# A call that outlasts this many timeouts is taken to be hung, and its task is replaced.
-_HUNG_TIMEOUTS = 3
 # A tick or flush gets at least this long, since a sink waits there for its client's own timeouts.
 _HUNG_HOOK_S = 90.0
 _NO_INPUT = Input(rows_only(0), Schema({}), UNTRACKED)
@@ -54,24 +51,24 @@ class BoltOperator(Operator):
             are_ordered_streams=bool(task.router.ordered_streams),
         )
         self._out = Collector(outlets, self._name_anchors)
-        self._invoker = Invoker(task, code, options, self._out, self)
-        self._watchdog = Watchdog(self._invoker)
+        self._runner = Runner(task, name, options, self)
+        self._invoker = Invoker(self._runner, code, self._out, self._send)
         self._async = None
         if is_async(code):
             timeout_s = self._timeout_s if task.graph.settings.acking else None
-            self._async = AsyncCalls(self._invoker, timeout_s)
-        self._holds = UnackedInputs(
+            self._async = AsyncCalls(self._invoker, timeout_s, keep_order=bool(options.keep_order))
+        self._unacked = UnackedInputs(
             task.ack_buffer, self._timeout_s if task.graph.settings.acking else NEVER
         )
         if not code.auto_ack:
-            self._invoker.before_call = self._holds.add
+            self._invoker.before_call = self._unacked.add
         #: Explicit anchors named since the last delivery. Parent code `NO_PARENT - 1 - k` is k's.
         self._anchors: list[list[tuple[Lineage, Trees]]] = []
         #: The rest of the input being processed, and its edge.
         self._unfinished: tuple[Input, int] | None = None
         #: Held inputs that failed on their last try, until the call that failed them returns.
         self._hopeless: list[tuple[Input, Exception]] = []
-        self._marks: Counter[Barrier] = Counter()
+        self._end_markers: Counter[Barrier] = Counter()
         self._due_barrier: Barrier | None = None
         self._next_tick = NEVER
         self._polled_at = task.host.now()
@@ -113,17 +110,19 @@ class BoltOperator(Operator):
 
     def on_end_marker(self, channel: int, scope: Hashable) -> None:
         assert isinstance(scope, Barrier)
-        self._marks[scope] += 1
-        if self._marks[scope] == len(self._task.graph.inputs_of(self._task.task_id.component)):
-            del self._marks[scope]
+        self._end_markers[scope] += 1
+        if self._end_markers[scope] == len(
+            self._task.graph.inputs_of(self._task.task_id.component)
+        ):
+            del self._end_markers[scope]
             self._due_barrier = scope
 
     def poll(self) -> float:
         if self._closed and not self._due_barrier:
             return NEVER
-        host, router, holds = self._task.host, self._task.router, self._holds
+        host, router, unacked = self._task.host, self._task.router, self._unacked
         self._advance_hold_clock()
-        if expired := holds.expire():
+        if expired := unacked.expire():
             self._task.counts["failed.timeout"] += expired
         if host.now() >= self._next_tick:
             self._tick()
@@ -140,37 +139,23 @@ class BoltOperator(Operator):
         self._advance_hold_clock()
         while self._hopeless:
             self.give_up(*self._hopeless.pop(0))
-        holds.report()
+        unacked.report()
         if self._state is not None:
             due = min(due, self._state.poll())
-        expiry = NEVER if blocked else host.now() + max(holds.next_deadline - holds.clock, 0.001)
-        return min(due, expiry, self._next_tick)
+        if not blocked:
+            due = min(due, host.now() + max(unacked.next_deadline - unacked.clock, 0.001))
+        return min(due, self._next_tick)
+
+    def on_message(self, sender: TaskId, message: Message) -> None:
+        self._runner.on_message(message)
 
     def watch(self) -> None:
-        transport = self._task.transport
-        late = self._watchdog.overdue(self._timeout_s)
-        if late is not None and len(trees := _lineage(late).trees()):
-            self._task.counts["failed.timeout"] += len(late)
-            transport.send_now(COORDINATOR, Acks(failures=[(trees, "timeout")]))
-        hung = self._watchdog.overdue(_HUNG_TIMEOUTS * self._timeout_s)
-        if hung is not None and _lineage(hung).roots:
-            row = describe_rows(hung.schema, hung.batch)
-            reason = f"a call on {row} has hung for {_HUNG_TIMEOUTS * self._timeout_s:g} s, in"
-            transport.send_now(COORDINATOR, Broken(f"{reason}\n{self._watchdog.where()}"))
-        limit_s = max(_HUNG_TIMEOUTS * self._timeout_s, _HUNG_HOOK_S)
-        if (hook := self._watchdog.overdue_hook(limit_s)) in ("tick", "flush"):
-            reason = f"{hook} has run for {limit_s:g} s, in\n{self._watchdog.where()}"
-            # It may only be slow, so its task is replaced only if a replay brings back what it has.
-            is_replayed = not self._code.auto_ack or self._state is not None
-            if is_replayed and self._task.graph.settings.acking:
-                transport.send_now(COORDINATOR, Broken(reason))
-            else:
-                self._task.notify(reason)
+        self._runner.watch()
 
     # What the user's code calls
 
     def ack(self, held: Any, rows: Any) -> None:
-        self._holds.release(held, rows)
+        self._unacked.release(held, rows)
 
     def fail(self, held: Any, rows: Any, error: Exception | None) -> None:
         if self._async is not None:
@@ -186,23 +171,24 @@ class BoltOperator(Operator):
         elif rows is not None:
             given = given.take(chosen_rows(len(given), rows))
         if len(given):
-            self._invoker.settle(given, error or Fail())
+            self._runner.settle(given, error or Fail())
 
     def reset_timeout(self, held: Any) -> None:
-        self._holds.extend(held)
-        self._watchdog.extend(held)
+        self._unacked.extend(held)
+        if held is self._invoker.current or self._invoker.given is None:
+            self._runner.watchdog.restart()
 
     def _fail_held(self, held: Any, rows: Any, error: Exception | None) -> None:
         may_give_up = error is not None or self._options.on_error == "dead_letter"
         if may_give_up and (given := self._on_last_try(held, rows)):
             self._hopeless.append((given, error or Fail()))
-            self._holds.release(held, rows)
+            self._unacked.release(held, rows)
         else:
-            self._task.counts["failed.failed"] += self._holds.release(held, rows, "failed")
+            self._task.counts["failed.failed"] += self._unacked.release(held, rows, "failed")
 
     def _on_last_try(self, held: Any, rows: Any) -> Input | None:
         """These held rows as an input, unless a replay will bring them again."""
-        anchor = self._holds.anchor(held)
+        anchor = self._unacked.anchor(held)
         if anchor is None or not is_last_try(anchor[1]):
             return None
         source, edges = origin(held), self._task.graph.inputs_of(self._task.task_id.component)
@@ -225,12 +211,12 @@ class BoltOperator(Operator):
             return self._out.parent
         if self._code.auto_ack:
             raise EmitError("an earlier input is already acked; set auto_ack = False to hold it")
-        self._anchors.append(list(filter(None, map(self._holds.anchor, inputs))))
+        self._anchors.append(list(filter(None, map(self._unacked.anchor, inputs))))
         return NO_PARENT - len(self._anchors)
 
-    # What the invoker calls
+    # What the runner and the invoker call
 
-    def deliver(self, given: Input, emission: Emission) -> None:
+    def _send(self, given: Input, emission: Emission) -> None:
         lineage = self._derive(_lineage(given), emission.parents)
         self._task.emit(emission.stream, emission.batch, lineage, emission.tasks)
 
@@ -240,7 +226,7 @@ class BoltOperator(Operator):
     def hand_back(self, given: Input, error: Exception) -> bool:
         trees = _lineage(given).trees()
         cause: Cause = "error"
-        if isinstance(error, Fail | CallTimeoutError):
+        if isinstance(error, Fail | OverdueError):
             cause = "failed" if isinstance(error, Fail) else "timeout"
         no_replay = not len(trees) or is_last_try(trees)
         if no_replay and (cause != "failed" or self._options.on_error == "dead_letter"):
@@ -254,24 +240,32 @@ class BoltOperator(Operator):
         return True
 
     def give_up(self, given: Input, error: Exception) -> None:
-        name, tries = self._task.task_id.component, self._task.graph.settings.max_tries
-        if self._options.on_error == "dead_letter" and given.origin is not None:
-            label = stream_label(given.origin.component, given.origin.stream)
-            space, stream = (
-                self._task.graph.space,
-                stream_name(self._task.graph.name, name, label),
-            )
-            letters = dead_letters.make(self._task, name, given.batch, error)
-            # Stored before the input is acked, so a crash can repeat a letter but not lose one.
-            retry(self._task, "storing dead letters", lambda: space.stream(stream).write(letters))
-            self._let_go()
-            return
-        row = describe_rows(given.schema, given.batch)
-        raise fatal_error(f"bolt {name!r} gave up on a row after {tries} tries:", name, error, row)
+        graph, source = self._task.graph, given.origin
+        letters = self._runner.letters_or_stop("bolt", given, source and given.batch, error)
+        assert source is not None
+        label = stream_label(source.component, source.stream)
+        stream = stream_name(graph.name, self._runner.name, label)
+        # Stored before the input is acked, so a crash can repeat a letter but not lose one.
+        retry(self._task, "storing dead letters", lambda: graph.space.stream(stream).write(letters))
+        self._let_go()
+
+    def time_out(self, given: Input) -> None:
+        trees = _lineage(given).trees()
+        # To fail its last try would stop the topology. It may yet return, or be found to hang.
+        is_spared = self._options.on_error == "dead_letter" and is_last_try(trees)
+        if len(trees) and not is_spared:
+            self._task.counts["failed.timeout"] += len(given)
+            self._task.transport.send_now(COORDINATOR, Acks(failures=[(trees, "timeout")]))
+
+    def is_replayed(self, subject: Input | str) -> bool:
+        if isinstance(subject, Input):
+            return bool(_lineage(subject).roots)
+        holds_all = not self._code.auto_ack or self._state is not None or subject == BLOCKED_LOOP
+        return holds_all and self._task.graph.settings.acking
 
     def _let_go(self) -> None:
         if not self._code.auto_ack and self._out.parent != NO_PARENT:
-            self._holds.drop_newest(self._out.parent)
+            self._unacked.drop_newest(self._out.parent)
 
     def _derive(self, lineage: Lineage, parents: Indices | int) -> Lineage:
         if not lineage.roots and not self._anchors:
@@ -299,7 +293,7 @@ class BoltOperator(Operator):
     def _continue(self, given: Input, edge_id: int) -> None:
         if not self._code.auto_ack:
             limit = self._invoker.takes_batches and self._options.batch_rows
-            self._holds.begin(_lineage(given), min(len(given), limit or len(given)))
+            self._unacked.begin(_lineage(given), min(len(given), limit or len(given)))
         done = self._invoker.run(given, self._task.host.now() + _SLICE_S)
         self._anchors.clear()
         self._task.counts["executed"] += done
@@ -312,7 +306,7 @@ class BoltOperator(Operator):
     def _advance_hold_clock(self) -> None:
         now, blocked = self._task.host.now(), self._task.router.is_blocked()
         if not (blocked or self._was_blocked):
-            self._holds.clock += now - self._polled_at
+            self._unacked.clock += now - self._polled_at
         self._polled_at, self._was_blocked = now, blocked
 
     def _tick(self) -> None:
@@ -345,14 +339,13 @@ class BoltOperator(Operator):
         hook: Callable[..., Any] = getattr(self._code, name)
 
         def call() -> None:
-            with self._watchdog.watching(name):
-                if self._async is None:
-                    self._invoker.collect(hook(*arguments), self._out)
-                else:
-                    self._async.run(self._async.collect(hook(*arguments), self._out))
+            if self._async is None:
+                self._invoker.collect(hook(*arguments), self._out)
+            else:
+                self._async.run(self._async.collect(hook(*arguments), self._out))
 
         self._out.parent = NO_PARENT
-        retry(self._task, name, call)
+        self._runner.hook(name, call, least_s=_HUNG_HOOK_S if name in ("tick", "flush") else NEVER)
         self._invoker.deliver(_NO_INPUT)
         self._anchors.clear()
 

@@ -62,8 +62,12 @@ class Outlets:
         *,
         are_ordered_streams: bool = False,
         one_for_one: bool = False,
+        returns_nulls: bool = False,
     ) -> None:
-        """With `one_for_one`, whatever a call returns is one row, even None or a list."""
+        """With `one_for_one`, whatever a call returns is one row, even None or a list.
+
+        With `returns_nulls`, None is a row where it can be: if the one field allows it.
+        """
         #: Numbers each emit, if the streams keep their order among each other.
         self.stamps = count() if are_ordered_streams else None
         self.component = component
@@ -85,6 +89,8 @@ class Outlets:
         self.one_for_one = one_for_one
         fields = list(default.fields.values()) if default else []
         self._has_one_field = len(fields) == 1
+        may_be_null = self._has_one_field and fields[0].nullable
+        self.none_is_row = returns_nulls and may_be_null and DEFAULT_STREAM not in self.direct
         self._lists_are_values = len(fields) == 1 and isinstance(fields[0], ListOf | Pickled)
 
     def items_of(self, result: Any) -> Iterable[Any]:
@@ -188,6 +194,12 @@ class Collector:
             self.add_batch(emit)
         else:
             self.add_row(emit)
+
+    def add_returned_none(self) -> None:
+        """A call returned None, which stands for a null unless the call has emitted by itself."""
+        is_on_row = self.outlets.none_is_row and self.parent >= 0
+        if is_on_row and self.default.parents[-1:] != [self.parent]:
+            self.add_values((None,), None, None)
 
     def add_values(self, values: tuple[Any, ...], id: Any, anchors: Iterable[Any] | None) -> None:
         buffer, row = self.default, self.outlets.packed_values(values)

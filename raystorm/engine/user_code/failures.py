@@ -17,6 +17,14 @@ class BrokenTaskError(Exception):
     """This task cannot go on, but one that replaces it can."""
 
 
+class CrashError(Exception):
+    """Calls on this row have crashed or hung its task too often for another to be made."""
+
+
+class OverdueError(Exception):
+    """An async call was cancelled, since it took longer than `timeout_s`."""
+
+
 def back_off_s(failures: int, *, longest_s: float = 5.0) -> float:
     return min(0.01 * 2.0 ** min(failures, 20), longest_s)
 
@@ -53,7 +61,8 @@ def fatal_error(
         fatal = TopologyError(str(error), component=component)
     else:
         message = f"{what} {summary(error)}"
-        where = user_traceback(error) if error.__traceback__ else None
+        is_users = error.__traceback__ and not isinstance(error, CrashError)
+        where = user_traceback(error) if is_users else None
         fatal = TopologyError(message, component=component, row=row, traceback=where)
     fatal.__cause__ = error
     return fatal

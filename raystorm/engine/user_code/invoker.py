@@ -1,61 +1,42 @@
 """Calls a bolt's code on an input: the one adapter between Arrow batches and row code."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from types import GeneratorType
-from typing import Any, Protocol
+from typing import Any
 
 from raystorm.data.rows import Row
 from raystorm.engine.host import NEVER
-from raystorm.engine.operator import Input, TaskContext
+from raystorm.engine.operator import Input
 from raystorm.engine.user_code.collector import NO_PARENT, WHOLE_INPUT, Collector, Emission
-from raystorm.engine.user_code.retry import Attempts
+from raystorm.engine.user_code.crashes import Tracer
+from raystorm.engine.user_code.runner import Runner
+from raystorm.engine.user_code.watchdog import Watched
 from raystorm.errors import EmitError, Fail
 from raystorm.topology.components import DEFAULT_STREAM, BatchBolt, Bolt, Emit
-from raystorm.topology.settings import Options
 
 _ROWS_BETWEEN_CLOCK_CHECKS = 64
 _MAX_BUFFERED_ROWS = 1 << 18
 _MIN_STRIDE_ROWS = 1024
 
-
-class ErrorPolicy(Protocol):
-    """Where a call's output goes, and what happens to an input on which it raises."""
-
-    def deliver(self, given: Input, emission: Emission) -> None: ...
-
-    def tries(self, given: Input) -> int:
-        """How many times to call the code here and now."""
-
-    def hand_back(self, given: Input, error: Exception) -> bool:
-        """Leave the failure to a replay, if one will come."""
-
-    def give_up(self, given: Input, error: Exception) -> None:
-        """These rows will never succeed. May raise, to stop the topology."""
+_RowLoop = Callable[[Iterable[tuple[int, Row]]], None]
 
 
 class Invoker:
     def __init__(
-        self,
-        task: TaskContext,
-        code: Bolt,
-        options: Options,
-        out: Collector,
-        error_policy: ErrorPolicy,
+        self, runner: Runner, code: Bolt, out: Collector, send: Callable[[Input, Emission], None]
     ) -> None:
-        self.task = task
+        self.runner = runner
         self.code = code
-        self.options = options
         self.out = out
-        self.error_policy = error_policy
+        self._send = send
         self.takes_batches = isinstance(code, BatchBolt)
         #: The row or batch in the user's hands, and the input that it is part of.
         self.current: Any = None
         self.given: Input | None = None
         #: Sees each row or batch, with its row index or `WHOLE_INPUT`, before the user does.
         self.before_call: Callable[[Any, int], None] | None = None
-        #: Counts second and later tries, each of which has its own timeout.
-        self.retries = 0
         #: How many rows to convert to Python at a time. Those that a deadline cuts off are wasted.
         self._stride = NEVER
         code._collector = out
@@ -65,8 +46,12 @@ class Invoker:
         try:
             if not self.takes_batches:
                 return self._run_stride(given, deadline)
-            part = given.take(slice(self.options.batch_rows)) if self.options.batch_rows else given
-            self._run_batch(part)
+            size = self.runner.options.batch_rows
+            part = given.take(slice(size)) if size else given
+            # A bolt that holds its input holds it as one batch.
+            tracer = self.runner.tracer_for(part) if self.code.auto_ack else None
+            for piece in tracer.pieces() if tracer else [part]:
+                self._run_batch(piece)
             return len(part)
         finally:
             self.current = self.given = None
@@ -74,6 +59,8 @@ class Invoker:
 
     def collect(self, result: Any, out: Collector) -> None:
         """Add what a call returned or yields."""
+        if result is None and not out.outlets.one_for_one:
+            out.add_returned_none()
         for item in out.outlets.items_of(result):
             out.add(item, is_batch=self.takes_batches)
 
@@ -84,18 +71,19 @@ class Invoker:
             errors = self.out.remove_bad_rows()
             emissions = self.out.drain()
             for index, error in errors.items():
-                self.attempts(tries=1).delay_after(error)
+                self.runner.attempts(tries=1).delay_after(error)
                 self.out.parent = index
-                self.settle(given.row(index), error)
+                self.runner.settle(given.row(index), error)
         for emission in emissions:
-            self.error_policy.deliver(given, emission)
+            self._send(given, emission)
 
-    def attempts(self, tries: int) -> Attempts:
-        return Attempts(self.task, self.options, tries)
+    def tries(self, given: Input, *, searching: bool) -> int:
+        """In the search for a bad row, only single rows are tried again."""
+        return 1 if searching and len(given) > 1 else self.runner.policy.tries(given)
 
-    def settle(self, given: Input, error: Exception) -> None:
-        if not self.error_policy.hand_back(given, error):
-            self.error_policy.give_up(given, error)
+    def can_search(self, given: Input, error: Exception) -> bool:
+        """Whether the bad row of a batch can be found by calling on its halves."""
+        return len(given) > 1 and self.code.stateless and not isinstance(error, Fail)
 
     def argument(self, given: Input) -> Any:
         """The batch as batch code gets it."""
@@ -116,13 +104,16 @@ class Invoker:
         rows: Iterator[tuple[int, Row]] = enumerate(given.schema.rows(given.batch, given.origin))
         if self.before_call:
             rows = self._announced(rows, self.before_call)
-        now, buffered, total = self.task.host.now, self.out.default.rows, len(given)
+        now, buffered, total = self.runner.task.host.now, self.out.default.rows, len(given)
+        watched, tracer = Watched(given, lambda: self.out.parent), self.runner.tracer_for(given)
+        call_rows = self._call_rows if tracer is None else partial(self._trace_rows, tracer)
         done, chunk = 0, 1
         while not done or (
             done < total and now() < deadline and len(buffered) < _MAX_BUFFERED_ROWS
         ):
-            if (error := _error_of(self._call_rows, islice(rows, chunk))) is not None:
-                self._recover_row(given, error)
+            self.out.parent, self.current = done, None
+            if (error := self.runner.attempt(watched, call_rows, islice(rows, chunk))) is not None:
+                self._recover_row(watched, call_rows, error)
             done = self.out.parent + 1
             chunk = min(2 * chunk, _ROWS_BETWEEN_CLOCK_CHECKS)
         self.current = None
@@ -146,6 +137,8 @@ class Invoker:
                 add_parent(index)
                 continue
             if result is None and spreads:
+                if outlets.none_is_row:
+                    out.add_returned_none()
                 continue
             if kind is list and packed_types and packed_types.issuperset(map(type, result)):
                 out.default.rows += result
@@ -170,6 +163,11 @@ class Invoker:
                     continue
                 add_parent(index)
 
+    def _trace_rows(self, tracer: Tracer, rows: Iterable[tuple[int, Row]]) -> None:
+        for index, row in rows:
+            self.out.parent, self.current = index, row
+            tracer.call(tracer.note(index), partial(self._call_rows, [(index, row)]))
+
     @staticmethod
     def _announced(
         rows: Iterator[tuple[int, Row]], announce: Callable[[Any, int], None]
@@ -178,15 +176,14 @@ class Invoker:
             announce(row, index)
             yield index, row
 
-    def _recover_row(self, given: Input, error: Exception) -> None:
+    def _recover_row(self, watched: Watched, call_rows: _RowLoop, error: Exception) -> None:
         index, row = self.out.parent, self.current
-        if row is None:
+        if row is None or self.given is None:
             raise error
-        failed = given.row(index)
-        tries = self.error_policy.tries(failed)
-        last = self._retry(error, lambda: self._call_rows([(index, row)]), tries)
+        failed, again = self.given.row(index), partial(call_rows, [(index, row)])
+        last = self._retry(error, watched, again, self.tries(failed, searching=False))
         if last is not None:
-            self.settle(failed, last)
+            self.runner.settle(failed, last)
 
     def _run_batch(self, given: Input, *, searching: bool = False) -> None:
         argument = self.argument(given)
@@ -198,40 +195,29 @@ class Invoker:
             self.current = argument
             self.collect(self.code.execute(argument), self.out)
 
-        if (error := _error_of(call)) is not None:
-            tries = 1 if searching and len(given) > 1 else self.error_policy.tries(given)
-            error = self._retry(error, call, tries)
+        tracer, watched = self.runner.tracer_for(given), Watched(given)
+        attempt = call if tracer is None else lambda: tracer.call(tracer.note(), call)
+        if (error := self.runner.attempt(watched, attempt)) is not None:
+            error = self._retry(error, watched, attempt, self.tries(given, searching=searching))
         self.current = None
         self.deliver(given)
-        if error is None or self.error_policy.hand_back(given, error):
+        if error is None:
             return
-        if len(given) == 1 or not self.code.stateless or isinstance(error, Fail):
-            self.error_policy.give_up(given, error)
-            return
-        middle = len(given) // 2
-        self._run_batch(given.take(slice(middle)), searching=True)
-        self._run_batch(given.take(slice(middle, None)), searching=True)
+        if not self.can_search(given, error):
+            self.runner.settle(given, error)
+        elif not self.runner.policy.hand_back(given, error):
+            for half in given.halves():
+                self._run_batch(half, searching=True)
 
-    def _retry(self, error: Exception, call: Callable[[], None], tries: int) -> Exception | None:
+    def _retry(
+        self, error: Exception, watched: Watched, call: Callable[[], None], tries: int
+    ) -> Exception | None:
         """Call again for as long as the rule allows. Gives the last error, or None on success."""
-        attempts = self.attempts(tries)
-        while True:
-            self.current = None
-            self.out.discard_current()
-            delay = attempts.delay_after(error)
-            if delay is None:
-                return error
-            self.task.host.pause(delay)
-            self.retries += 1
-            if (again := _error_of(call)) is None:
-                return None
-            error = again
 
+        def again() -> Exception | None:
+            if (error := self.runner.attempt(watched, call)) is not None:
+                self.out.discard_current()
+            return error
 
-def _error_of(call: Callable[..., None], *arguments: Any) -> Exception | None:
-    """Retries happen outside this handler, or each traceback would carry the one before."""
-    try:
-        call(*arguments)
-    except Exception as error:
-        return error
-    return None
+        self.out.discard_current()
+        return self.runner.attempts(tries).repeat(error, again)

@@ -1,75 +1,58 @@
-"""Notices, from another thread, that one call of user code has run for too long."""
+"""Notices, from another thread, that one call of users' code has run for too long."""
 
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from raystorm.engine.host import NEVER
 from raystorm.engine.operator import Input
 from raystorm.engine.user_code.collector import WHOLE_INPUT
-from raystorm.engine.user_code.invoker import Invoker
 
 
-@dataclass(slots=True)
-class _Hook:
-    name: str
-    since: float
+@dataclass(slots=True, eq=False)
+class Watched:
+    """Calls on the rows of an input, one after another, or one call that has a name and no row."""
+
+    subject: Input | str
+    #: The index of the row in hand, or `WHOLE_INPUT`.
+    position: Callable[[], int] = lambda: WHOLE_INPUT
+    #: It is given at least this long, however short the timeout.
+    least_s: float = 0.0
 
 
 class Watchdog:
-    """Samples what is in the user's hands, so that the row loop need not read a clock."""
+    """Samples what is in the user's hands, so that a row loop need not read a clock."""
 
-    def __init__(self, invoker: Invoker) -> None:
-        self._invoker = invoker
+    def __init__(self, now: Callable[[], float]) -> None:
+        #: Set by the thread that makes the calls.
+        self.watched: Watched | None = None
+        self._now = now
         self._thread = threading.get_ident()
-        self._seen: Any = None
-        self._retries = 0
+        self._seen: tuple[Watched, int] | None = None
         self._since = 0.0
-        self._raised: set[float] = set()
-        self._hook: _Hook | None = None
+        self._reported: set[float] = set()
 
-    def overdue(self, limit_s: float) -> Input | None:
-        """The input of a call that has passed this limit, the first time that is seen."""
-        invoker = self._invoker
-        current, given, index = invoker.current, invoker.given, invoker.out.parent
-        now = invoker.task.host.now()
-        if current is not self._seen or invoker.retries != self._retries:
-            self._seen, self._retries = current, invoker.retries
-            self._since, self._raised = now, set()
-        if current is None or given is None or now - self._since < limit_s:
+    def overdue(self, limit_s: float) -> Input | str | None:
+        """The input or the name of a call that has passed this limit, the first time it is seen."""
+        watched = self.watched
+        sample = None if watched is None else (watched, watched.position())
+        if sample != self._seen:
+            self._seen = sample
+            self.restart()
+        if sample is None or limit_s in self._reported:
             return None
-        if limit_s in self._raised or invoker.current is not current:
+        watched, index = sample
+        if self._now() - self._since < max(limit_s, watched.least_s):
             return None
-        self._raised.add(limit_s)
-        return given if index == WHOLE_INPUT else given.row(index)
+        self._reported.add(limit_s)
+        if isinstance(watched.subject, str) or index == WHOLE_INPUT:
+            return watched.subject
+        return watched.subject.row(index)
 
-    def overdue_hook(self, limit_s: float) -> str | None:
-        """The name of a hook that has passed this limit, the first time that is seen."""
-        hook = self._hook
-        if hook is None or self._invoker.task.host.now() - hook.since < limit_s:
-            return None
-        hook.since = NEVER
-        return hook.name
-
-    @contextmanager
-    def watching(self, hook: str) -> Iterator[None]:
-        self._hook = _Hook(hook, self._invoker.task.host.now())
-        try:
-            yield
-        finally:
-            self._hook = None
-
-    def extend(self, held: Any) -> None:
-        """The user has asked for more time for this input."""
-        now = self._invoker.task.host.now()
-        if held is self._invoker.current:
-            self._since = now
-        if self._hook:
-            self._hook.since = now
+    def restart(self) -> None:
+        """Time the call in hand afresh."""
+        self._since, self._reported = self._now(), set()
 
     def where(self) -> str:
         """The innermost frames of the stuck call."""
