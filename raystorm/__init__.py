@@ -28,7 +28,7 @@ from raystorm.errors import (
     UnknownFunctionError,
     UnknownTopologyError,
 )
-from raystorm.space.defaults import durable_space
+from raystorm.space.defaults import durable_space, temporary_space
 from raystorm.space.errors import QueryError, SpaceError, StreamFullError
 from raystorm.space.space import Space
 from raystorm.topology.builder import Grouped, Stream, Topology
@@ -118,6 +118,7 @@ __all__ = [
     "run",
     "spout",
     "submit",
+    "temporary_space",
     "testing",
     "text",
     "topologies",

@@ -7,11 +7,13 @@ process ids to standard input, which closes when it dies. On an orderly exit it 
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
 
 _GRACE_S = 1.0
+_REMOVE_SPACES = "from raystorm.space import defaults; defaults.remove_abandoned_spaces()"
 
 
 def main(folder: str) -> None:
@@ -20,6 +22,8 @@ def main(folder: str) -> None:
             os.kill(int(pid), getattr(signal, "SIGKILL", signal.SIGTERM))
     time.sleep(_GRACE_S)  # the workers are dying too, and may still be writing logs
     shutil.rmtree(folder, ignore_errors=True)
+    # In another process, because this one is kept small and has no packages.
+    subprocess.run([sys.executable, "-P", "-c", _REMOVE_SPACES], check=False)
 
 
 if __name__ == "__main__":

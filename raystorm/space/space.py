@@ -48,6 +48,8 @@ class Space:
         if not address:
             raise SpaceError("the location of a space is a folder or a URL, and cannot be empty")
         url = _URL.match(address)
+        # A temporary space lasts only while something refers to it.
+        self._given = location
         self._address: str = address if url else os.path.abspath(os.path.expanduser(address))
         #: The absolute path, or the URL without its password.
         self.location = without_password(address) if url else self._address

@@ -141,14 +141,17 @@ def test_a_signal_during_start_up_leaves_nothing(family, send, number, awaited, 
 
 
 def test_killing_the_driver_leaves_nothing(family, eventually):
+    family.environment["TMPDIR"] = str(family.folder)
     script = family.start(ENDLESS + "rs.run(topology).wait()")
     assert script.stdout.readline() == "under way\n"
     assert len(family.members()) > 5
+    [space] = family.folder.glob("raystorm-space-*")
     folder = family.ray_folder()
     script.kill()
     script.communicate()
     eventually(lambda: not family.members())
     assert not folder.exists()
+    assert not space.exists()
 
 
 def test_ray_outlives_the_thread_that_started_it(family):

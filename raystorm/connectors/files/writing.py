@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -52,7 +52,8 @@ class FileWriter:
 
     def check_folder(self) -> None:
         try:
-            with at_start(), outages(self._folder):
+            # A full disk is an outage even at the start.
+            with nullcontext() if self.is_local else at_start(), outages(self._folder):
                 self._storage.check_writable(self._folder)
         except OSError as error:
             raise InputError(f"cannot write to {self._folder!r}: {error}") from None

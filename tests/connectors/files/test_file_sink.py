@@ -1,4 +1,5 @@
 import datetime as dt
+import errno
 import gc
 import json
 import math
@@ -133,6 +134,34 @@ def test_the_bolt_acks_only_once_the_file_is_there(tmp_path):
         simulation.feed("in", list(range(100)))
         simulation.advance(1)
         assert len(files(tmp_path)) == 2
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
+@pytest.mark.parametrize("form", ["parquet", "csv.gz"])
+@pytest.mark.parametrize("api", ["bolt", "rows", "drafts"])
+def test_a_full_disk_is_waited_out(tmp_path, api, form):
+    sink = rs.FileSink(tmp_path, format=form, file_bytes=40 if api == "drafts" else 1 << 20)
+    if api == "bolt":
+        (app := rs.Topology("t")).spout(range(100), emits={"n": int}).bolt(sink)
+    else:
+        (app := trident.Topology("t")).stream(range(100), emits={"n": int}).write_to(sink)
+    full = [pa.OSFile("/dev/full", "w") for _ in range(20)]
+    real = pa.OSFile
+    with (
+        patch.object(pa, "OSFile", lambda *given: full.pop() if full else real(*given)),
+        Simulation(app) as simulation,
+    ):
+        simulation.drain()
+    assert any("no room" in notice for notice in simulation.notices)
+    rows = read(SOURCES[form.partition(".")[0]](tmp_path, emits={"n": int}))
+    assert sorted(rows) == [(n,) for n in range(100)]
+
+
+def test_a_disk_with_no_room_for_the_folder_is_an_outage(tmp_path):
+    writer = rs.FileSink(tmp_path / "new").writer
+    no_room = OSError(errno.ENOSPC, "No space left on device")
+    with patch("os.mkdir", side_effect=no_room), pytest.raises(rs.TransientError):
+        writer.check_folder()
 
 
 def test_trident_gathers_many_transactions_and_flushes_a_quiet_stream(tmp_path):
