@@ -103,6 +103,7 @@ def _progress(described: Description) -> Iterator[str]:
     for name, source in described["sources"].items():
         if source["lag"] is not None:
             yield f"Source {name} is {source['lag']:,.0f} {source['unit']} behind."
+    yield from (f"{text[0].upper()}{text[1:]}." for text in described["waiting"])
     for stream, waiting in (described["dead_letters"] or {}).items():
         if waiting:
             yield f"{waiting:,} dead letter(s) wait in {stream}."

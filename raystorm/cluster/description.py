@@ -86,6 +86,7 @@ def of_engine(
         "edges": [_of_edge(edge) for edge in graph.edges if edge.target != COORDINATOR.component],
         "functions": {name: list(each.arguments.names) for name, each in graph.functions.items()},
         "commits": commits,
+        "waiting": transactions.waiting() if transactions else [],
     }
 
 

@@ -59,6 +59,7 @@ def run(
         _check_node(chosen)
     with ExitStack() as undo:
         graph = topology.build(space=chosen, collect=streams)
+        graph = with_changes(graph, is_durable=space is not None or embedded.joins_cluster(address))
         lock = None
         if (graph.sources or graph.stateful_bolts) and (graph.is_transactional or is_lasting):
             lock = undo.enter_context(_claim(chosen, graph.name))
@@ -85,8 +86,11 @@ def run(
 
 
 def collect(stream: Any, **options: Any) -> pa.Table:
-    """Run a stream's topology until its input ends, and return the stream's rows."""
-    with run(stream.topology, collect=[stream], **options) as running:
+    """Run a stream's topology until its input ends, and return the stream's rows.
+
+    In Trident, an aggregate, a join or `first_n` then ranges over the whole input.
+    """
+    with run(stream.topology.for_whole_input(stream), collect=[stream], **options) as running:
         running.wait()
         return running.table(stream)
 

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from raystorm.engine.host import NEVER
 from raystorm.engine.transactions.protocol import PartitionTime
+from raystorm.operators.batch_spout import BatchSpout
+from raystorm.topology.sources import Source
 
 
 class PartitionClocks:
@@ -13,9 +16,15 @@ class PartitionClocks:
         self,
         names: Iterable[str],
         committed: Mapping[str, PartitionTime],
-        place_of: Callable[[str], tuple[str, int]],
+        source: Source | BatchSpout,
+        idle_s: float,
+        now: Callable[[], float],
     ) -> None:
-        self._committed, self._place_of = committed, place_of
+        self._committed, self._place_of, self._now = committed, source.place_of, now
+        # One that will end can be waited for.
+        self._idle_s = NEVER if isinstance(source, Source) and source.bounded else idle_s
+        #: For each partition, since when a filter has dropped its rows before their time was read.
+        self._filtered_since: dict[str, float] = {}
         self._times: dict[str, PartitionTime] = {}
         self._unreported: set[str] = set()
         #: The partition whose rows are passing through the stage just now.
@@ -44,8 +53,16 @@ class PartitionClocks:
         """Whether rows of this partition can join the next batch, which is all of one."""
         if self.current in (None, name):
             self.current = name
-            self.update(name, status="open")
+            self.of(name)
+            since = self._filtered_since.setdefault(name, self._now())
+            if self._now() >= since + self._idle_s:
+                self.update(name, status="idle")
         return self.current == name
+
+    def advance(self, name: str, rows: int, **times: int) -> None:
+        """The times of so many more rows have been read."""
+        self._filtered_since.pop(name, None)
+        self.update(name, rows=self.of(name).rows + rows, status="open", **times)
 
     def report(self) -> dict[str, PartitionTime]:
         changed = {name: self._times[name] for name in self._unreported}

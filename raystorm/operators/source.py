@@ -234,7 +234,9 @@ class Read(Step):
         if self.idle_s is not None:
             first = task.graph.partitions[name]
             own = own_partitions(first, first, user_context.task_index, user_context.task_count)
-            self.clocks = PartitionClocks(own, begin.times[name], self.source.place_of)
+            self.clocks = PartitionClocks(
+                own, begin.times[name], self.source, self.idle_s, task.host.now
+            )
             self._activity = Activity(self.idle_s, task.host.now)
         self._unheard = [("begin", (self._read_ahead, begin.positions[name], self._activity))]
         self._reader_thread.post(self._reader_thread.begin, *self._unheard[0][1])

@@ -1,16 +1,15 @@
 """Works out, from a topology's steps, which time each stream has and which sources share one."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from raystorm.engine.transactions.watermarks import EventClock, Reach, Span, Timing
+from raystorm.engine.transactions.watermarks import AtEnd, EventClock, Reach, Span, Timing
 from raystorm.operators.reshape import Pass, Project
 from raystorm.operators.source import Read
-from raystorm.operators.windows.interval_join import IntervalJoin
-from raystorm.operators.windows.stamping import Pick, Stamp
+from raystorm.operators.windows.stamping import Gate, Pick, Stamp
 from raystorm.operators.windows.timed import Timed
 from raystorm.operators.windows.times import TimeField
-from raystorm.operators.windows.windowing import Sessions, SlidingWindows
+from raystorm.operators.windows.windowing import CountedWindows, Sessions, SlidingWindows
 from raystorm.plan.logical import Nodes
 
 
@@ -53,14 +52,45 @@ def time_of(nodes: Nodes, name: str) -> TimeField | None:
     return replace(time, sources=sources, delay=max(each.delay for each in times))
 
 
-def timing_of(nodes: Nodes) -> Timing | None:
+def with_gates_set(nodes: Nodes, collected: Collection[str]) -> Nodes:
+    """Tell each step that looks for late rows what comes after it."""
+    used = {*collected, *(name for node in nodes.values() for name in node.inputs)}
+    late = [node for node in nodes.values() if isinstance(node.step, Pick) and node.step.late]
+    stamps_read = {node.inputs[0] for node in late if node.name in used}
+    done = Nodes(nodes)
+    for name, node in nodes.items():
+        if isinstance(step := node.step, Gate):
+            reached = list(_reached_from(nodes, name))
+            spans = frozenset(each.span for each in reached if each.span)
+            step = replace(step, spans=spans)
+            if isinstance(step, Stamp):
+                step.late_is_read = name in stamps_read
+                step.needs_order = any(not each.span for each in reached)
+            done[name] = replace(node, step=step)
+    return done
+
+
+def _reached_from(nodes: Nodes, name: str) -> Iterator[Timed]:
+    """The steps in event time that a step's rows come to with the time that they have now."""
+    carrying = {name}
+    for node in nodes.values():
+        step = node.step
+        if carrying.isdisjoint(node.inputs) or (isinstance(step, Pick) and step.late):
+            continue
+        if isinstance(step, Timed) and step.times:
+            yield step
+        if not isinstance(step, SlidingWindows | Sessions | CountedWindows):
+            carrying.add(node.name)
+
+
+def timing_of(nodes: Nodes, at_end: AtEnd | None) -> Timing | None:
     """None if no step cares about time."""
     steps = [node.step for node in nodes.values()]
-    lags = {step.source: step.lag for step in steps if isinstance(step, Stamp)}
+    stamps = {step.source: step.timing for step in steps if isinstance(step, Stamp)}
     timed = [step for step in steps if isinstance(step, Timed)]
-    if not lags and not timed:
+    if not stamps and not timed:
         return None
-    shared = [frozenset([source]) for source in lags]
+    shared = [frozenset([source]) for source in stamps]
     for step in timed:
         if step.times:
             met = [group for group in shared if group & step.sources]
@@ -68,32 +98,26 @@ def timing_of(nodes: Nodes) -> Timing | None:
     reaches = list(_reaches(nodes))
     clocks = [
         EventClock(
-            {source: lags[source] for source in sorted(group)},
+            {source: stamps[source] for source in sorted(group)},
             tuple(reach for reach in reaches if reach.sources <= group),
         )
         for group in shared
     ]
-    return Timing(tuple(clocks), frozenset().union(*(step.sources for step in timed)))
+    return Timing(tuple(clocks), frozenset().union(*(step.sources for step in timed)), at_end)
 
 
 def _reaches(nodes: Nodes) -> Iterator[Reach]:
-    """That of each step in event time."""
+    """Those of each step in event time."""
     passed: dict[str, set[tuple[Span, ...]]] = {}
     for name, node in nodes.items():
         step = node.step
         inputs = [each for each in node.inputs if sources_of(nodes, each)]
         passed[name] = {path for each in inputs for path in passed[each]} or {()}
         if isinstance(step, Timed) and step.times:
-            paths = {(*path, _span(step)) for path in passed[name]}
-            yield Reach(step.sources, frozenset(paths))
+            expire = step.window.expire if isinstance(step, CountedWindows) else None
+            paths = {(*path, step.span or Span(expire or 1)) for path in passed[name]}
+            delay = max(time.delay for time in step.times)
+            yield from (Reach(step.sources, path, delay) for path in sorted(paths))
             # The results of the others keep their rows' times.
             if isinstance(step, SlidingWindows | Sessions):
                 passed[name] = paths
-
-
-def _span(step: Timed) -> Span:
-    if isinstance(step, SlidingWindows):
-        return Span(step.window.length, step.window.slide)
-    if isinstance(step, IntervalJoin):
-        return Span(max(step.interval.before, step.interval.after) + 1)
-    return Span(step.window.gap if isinstance(step, Sessions) else 0)

@@ -12,8 +12,8 @@ from raystorm.engine.host import CoordinatorHost
 from raystorm.engine.transactions.coordinator import Roles, Transactions
 from raystorm.engine.transactions.log import Logged, Outcome, Recovered
 from raystorm.engine.transactions.protocol import (
+    EARLIEST,
     PartitionTime,
-    Periods,
     Range,
     Ranges,
     TimeSnapshot,
@@ -38,6 +38,8 @@ class CoordinatorCode:
     #: For each step that dead-letters, the fields of its letters.
     letters: Mapping[str, Schema]
     timing: Timing | None
+    #: See `plan.whole_input`.
+    is_one_transaction: bool
 
     def descriptions(self) -> dict[str, StateDescription]:
         return {name: StateDescription.decode(record) for name, record in self.states.items()}
@@ -47,7 +49,10 @@ class CoordinatorCode:
     ) -> Transactions:
         writer = LogWriter(graph.space, graph.name, host.run_id, restarts)
         log = _SpaceLog(graph, self, writer)
-        return Transactions(host, graph, transport, self.roles, log, self.timing)
+        timing = self.timing and self.timing.for_space(is_durable=graph.is_durable)
+        return Transactions(
+            host, graph, transport, self.roles, log, timing, self.is_one_transaction
+        )
 
 
 class _SpaceLog:
@@ -79,7 +84,7 @@ class _SpaceLog:
         changes += [Delete(state_bucket(self._graph.name, s), key) for s, key in outcome.unused]
         if self._code.timing:
             partitions = {
-                source: {name: (at.newest, at.last, *at.ahead) for name, at in moved.items()}
+                source: {name: _encoded_time(at) for name, at in moved.items()}
                 for source, moved in time.partitions.items()
             }
             record = _encoded(time.snapshot) | {"alarms": time.next_timers}
@@ -89,10 +94,7 @@ class _SpaceLog:
     def _stored_time(self) -> TimeRecord:
         record, stored = self._writer.time()
         partitions = {
-            source: {
-                name: PartitionTime(newest, last, _periods(ahead))
-                for name, (newest, last, *ahead) in by_name.items()
-            }
+            source: {name: _decoded_time(*time) for name, time in by_name.items()}
             for source, by_name in stored.items()
         }
         return TimeRecord(_decoded(record) or TimeSnapshot(), record.get("alarms", {}), partitions)
@@ -100,9 +102,12 @@ class _SpaceLog:
     def _letters(self, dead: Sequence[tuple[str, pa.Buffer]]) -> list[Change]:
         changes = []
         for step in dict.fromkeys(step for step, _ in dead):
-            schema = self._code.letters[step].arrow
-            letters = [batches.decode(payload, schema) for owner, payload in dead if owner == step]
-            stream = self._graph.space.stream(dead_letters.stream_name(self._graph.name, step))
+            schema, name = (
+                self._code.letters[step],
+                dead_letters.stream_name(self._graph.name, step),
+            )
+            letters = [batches.decode(each, schema.arrow) for owner, each in dead if owner == step]
+            stream = self._graph.space.stream(name, schema)
             changes += stream.changes(batches.concat(letters))
         return changes
 
@@ -128,17 +133,28 @@ def _encoded(snapshot: TimeSnapshot) -> dict[str, Any]:
         "watermarks": snapshot.watermarks,
         "ended": sorted(snapshot.ended),
     }
-    return record | {"closed": snapshot.closed} if snapshot.closed else record
+    closed = {source: [(EARLIEST, end)] for source, end in snapshot.closed.items()}
+    return record | {"closed": closed} if closed else record
 
 
 def _decoded(record: Mapping[str, Any] | None) -> TimeSnapshot | None:
+    """The format has periods, of which only the last end matters."""
     if not record:
         return None
-    watermarks = record["watermarks"]
+    watermarks, ended, periods = record["watermarks"], record["ended"], record.get("closed", {})
     # A source that was reset has no watermark, and nothing is closed to it.
-    closed = {s: _periods(each) for s, each in record.get("closed", {}).items() if s in watermarks}
-    return TimeSnapshot(record["now"], watermarks, frozenset(record["ended"]), closed)
+    closed = {
+        source: max([watermark, *(end for _, end in periods.get(source, ()))])
+        for source, watermark in watermarks.items()
+        if source in periods or source in ended
+    }
+    return TimeSnapshot(record["now"], watermarks, frozenset(ended), closed)
 
 
-def _periods(stored: Sequence[Sequence[int]]) -> Periods:
-    return tuple((start, end) for start, end in stored)
+def _encoded_time(time: PartitionTime) -> list[Any]:
+    ahead = [(time.latest, time.latest + 1)] if time.latest > time.newest else []
+    return [time.newest, time.last, *ahead]
+
+
+def _decoded_time(newest: int, last: int, *ahead: Sequence[int]) -> PartitionTime:
+    return PartitionTime(newest, last, max([newest, *(end - 1 for _, end in ahead)]))

@@ -1,6 +1,9 @@
 """Runs an unchanged topology in this process, under the test's control."""
 
+import dataclasses
+import math
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -46,7 +49,8 @@ class Simulation:
     unless `raise_errors` is off and the engine is left to recover as it would in production.
 
     In Trident, steps are fused, so `output` gives only the streams named in `collect`, as they are
-    committed. The `space` is temporary unless one is given.
+    committed. The `space` is temporary unless one is given. The clock starts at `start_time`, or
+    else at the next whole minute of the real one.
     """
 
     def __init__(
@@ -62,13 +66,14 @@ class Simulation:
         raise_errors: bool = True,
         seed: int = 0,
         faults: Faults = _NO_FAULTS,
-        start_time: float = 1_700_000_000.0,
+        start_time: float | None = None,
     ) -> None:
         self._feeds = {name: Feed(topology.schema_of(name)) for name in _names(feed)}
         self._captures = {name: Capture() for name in _names(capture)}
         self.space = temporary_space() if space is None else Space(space)
         stand_ins = {**self._feeds, **self._captures, **(replace or {})}
         graph = topology.build(space=self.space, collect=tuple(collect), replace=stand_ins)
+        graph = dataclasses.replace(graph, is_durable=space is not None)
         self._schemas = {
             stream_label(component.name, stream): schema
             for component in graph.components.values()
@@ -85,7 +90,7 @@ class Simulation:
             graph,
             seed=seed,
             faults=faults,
-            start_time=start_time,
+            start_time=math.ceil(time.time() / 60) * 60.0 if start_time is None else start_time,
             on_event=self._on_event,
             on_output=self._on_output,
             on_error=self._on_error,
@@ -101,6 +106,12 @@ class Simulation:
     def now(self) -> float:
         """Virtual seconds since the start."""
         return self._world.now
+
+    @property
+    def waiting(self) -> list[str]:
+        """What the status says of windows that stay open, for the input is silent or has ended."""
+        transactions = self._world.coordinator.transactions
+        return transactions.waiting() if transactions else []
 
     def feed(self, spout: str, rows: Any) -> None:
         """Emit rows, or a batch, from a fed spout, and process them as far as they can go."""

@@ -95,6 +95,10 @@ class Topology:
     def dead_letters(self) -> bool:
         return any(c.options.on_error == "dead_letter" for c in self._components.values())
 
+    def for_whole_input(self, stream: Any) -> "Topology":
+        """For `rs.collect`. A plain topology has no transactions for its results to depend on."""
+        return self
+
     def build(
         self,
         *,

@@ -94,6 +94,8 @@ class Graph:
     replan: "Callable[[Graph, Mapping[str, int]], Graph] | None" = field(default=None, repr=False)
     #: Whether the sources of a plain topology go on from where an earlier run left them.
     resumes: bool = True
+    #: Whether a later run will go on with Trident's windows, so that an input's end is not final.
+    is_durable: bool = True
 
     @property
     def tasks(self) -> list[TaskId]:

@@ -182,9 +182,9 @@ class Stream:
     ) -> "Stream":
         """Pair the rows that have equal keys. A key with a null in it matches nothing.
 
-        They are those of one transaction or call or, across transactions, those `within` one
-        window or interval. The result has the key, any window's `start` and `end`, this stream's
-        other fields, then the other's.
+        They are those `within` one window or interval. With none, they are the whole input of two
+        sources that end, or else those of one transaction or call. The result has the key, any
+        window's `start` and `end`, this stream's other fields, then the other's.
         """
         keys = schemas.names(on)
         theirs = schemas.names(right_on or on)
@@ -241,13 +241,15 @@ class Stream:
         idle_s: Seconds = 30.0,
         max_jump_s: Seconds = 3600.0,
         max_future_s: Seconds = 3600.0,
+        close_when_idle: bool = False,
         on_error: OnError = "stop",
     ) -> "TimedStream":
-        """The rows that are on time, by this field. The others are in the result's `late`.
+        """The rows that are on time, by this field. The others are `late`, or else dead letters.
 
         A row may be `lag_s` older than the newest before it in its partition, and `max_future_s`
         ahead of the clock. One that is `max_jump_s` ahead of both its neighbours moves no
-        watermark, and a partition that is silent for `idle_s` holds none back.
+        watermark. A partition that is silent for `idle_s` holds none back once others go on without
+        it. When all are silent time stands still or, with `close_when_idle`, goes on by the clock.
         """
         self.check_fields("event_time", [field])
         with blaming("event_time"):
@@ -259,6 +261,7 @@ class Stream:
                 idle_s=idle_s,
                 max_jump_s=max_jump_s,
                 max_future_s=max_future_s,
+                close_when_idle=close_when_idle,
             )
         return TimedStream(self.topology, judged.then("on time", Pick(False), self.schema).label)
 
@@ -398,14 +401,16 @@ class Stream:
                 hint=keywords.get("parallelism", getattr(code, "parallelism", None)),
             )
 
-    def with_reentry(self, step: str) -> "Stream":
+    def with_reentry(self, step: str, *, is_lazy: bool = False) -> "Stream":
         """These rows, and those dead letters of a step that are released."""
         topology = self.topology
-        source = Reentry(dead_letters.stream_name(topology.name, step), self.schema)
+        source = Reentry(
+            dead_letters.stream_name(topology.name, step), self.schema, is_lazy=is_lazy
+        )
         read = Node(
             f"{step} dead letters", Read(source, self.schema, Options(), None), (), self.schema
         )
-        letters = Stream(topology, topology.nodes.add(read))
+        letters = windowing.readmitted(Stream(topology, topology.nodes.add(read)), self, step)
         if self.keys:
             letters = letters.partition_by(*self.keys)
         return self.then("merge", Pass(), self.schema, others=[letters], keeps_keys=True)
@@ -432,5 +437,5 @@ class Stream:
 class TimedStream(Stream):
     @cached_property
     def late(self) -> Stream:
-        """The rows that came too late, or were dated too far ahead."""
+        """The rows that are too late, or dated too far ahead. Unread, they are dead letters."""
         return Stream(self.topology, self.node.inputs[0]).then("late", Pick(True), self.schema)

@@ -1,10 +1,12 @@
 """The builder for Trident topologies."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, Self, Unpack, get_args
 
 from raystorm.data.schema import Schema, SchemaLike
+from raystorm.engine.transactions.watermarks import AtEnd
 from raystorm.errors import DefinitionError
 from raystorm.operators.apply import Apply
 from raystorm.operators.base import visible
@@ -15,8 +17,9 @@ from raystorm.operators.reshape import Repartition
 from raystorm.operators.scopes import CALL
 from raystorm.operators.source import Read
 from raystorm.operators.windows.keyed_functions import Process
-from raystorm.plan import planner
-from raystorm.plan.clocks import timing_of
+from raystorm.operators.windows.stamping import Stamp
+from raystorm.plan import planner, whole_input
+from raystorm.plan.clocks import timing_of, with_gates_set
 from raystorm.plan.coordination import CoordinatorCode
 from raystorm.plan.logical import Node, Nodes
 from raystorm.plan.replanning import Replanner, roles_of
@@ -46,10 +49,19 @@ class Topology:
 
     `parallelism` is the number of tasks of each transactional stage that asks for no other.
     `max_pending` is the number of transactions that may be under way at once.
+
+    `at_end` is what the end of the input does to open windows: `"close_all"`, `"close_past"` or
+    `"keep_open"`. By default it closes all, unless a later run can go on from the space; then it
+    closes those that lie in the past.
     """
 
     def __init__(
-        self, name: str, *, parallelism: int = 1, **settings: Unpack[SettingKeywords]
+        self,
+        name: str,
+        *,
+        parallelism: int = 1,
+        at_end: AtEnd | None = None,
+        **settings: Unpack[SettingKeywords],
     ) -> None:
         check_name(name, "topology")
         self.name = name
@@ -58,6 +70,11 @@ class Topology:
             self._parallelism = options_of(None, {"parallelism": parallelism}).parallelism
             if not self.settings.acking:
                 raise DefinitionError("Trident has transactions in place of acks; drop acking=")
+            if at_end not in (None, *get_args(AtEnd)):
+                raise DefinitionError(f"at_end is one of {get_args(AtEnd)}, not {at_end!r}")
+        self._at_end = at_end
+        #: The stream whose rows must not depend on where transactions are cut.
+        self._whole: str | None = None
         self.nodes = Nodes()
 
     def stream(
@@ -100,7 +117,9 @@ class Topology:
 
     def explain(self) -> str:
         """Print the stages that the steps are fused into, and return the same text."""
-        text = planner.explain(planner.plan(self._completed({}), (), self._parallelism))
+        text = planner.explain(
+            planner.plan(with_gates_set(self._completed({}), ()), (), self._parallelism)
+        )
         print(text)
         return text
 
@@ -109,7 +128,13 @@ class Topology:
 
     @property
     def dead_letters(self) -> bool:
-        return bool(self._letters(self.nodes))
+        return any(not isinstance(self.nodes[n].step, Stamp) for n in self._letters(self.nodes))
+
+    def for_whole_input(self, stream: Stream) -> Self:
+        """For `rs.collect`: a copy in which this stream does not depend on transactions' bounds."""
+        whole = copy.copy(self)
+        whole._whole = stream.label
+        return whole
 
     def build(
         self,
@@ -120,6 +145,7 @@ class Topology:
     ) -> Graph:
         nodes, space = self._completed(replace or {}), space or temporary_space()
         collected = list(dict.fromkeys(map(self._collectable, collect)))
+        nodes = with_gates_set(nodes, collected)
         planned = planner.plan(nodes, collected, self._parallelism)
         pickled(self.settings.config, "the config")
         steps = {name: node.step for name, node in nodes.items()}
@@ -134,7 +160,8 @@ class Topology:
             {name: description.encode() for name, description in states.items()},
             frozenset(name for name, each in sources.items() if getattr(each, "bounded", True)),
             self._letters(nodes),
-            timing_of(nodes),
+            timing_of(nodes, self._at_end),
+            whole_input.is_needed(self.nodes, self._whole),
         )
         return Graph(
             self.name,
@@ -178,7 +205,7 @@ class Topology:
         return nodes
 
     def _collectable(self, stream: Any) -> str:
-        if isinstance(stream, Stream) and stream.topology is not self:
+        if isinstance(stream, Stream) and stream.topology.nodes is not self.nodes:
             raise DefinitionError(f"{stream.label!r} is not a stream of topology {self.name!r}")
         node: Node = look_up(self.nodes, getattr(stream, "label", stream), "step")
         if node.function:
@@ -190,8 +217,11 @@ class Topology:
         return {
             name: dead_letters.with_notes(nodes[node.inputs[0]].schema)
             for name, node in nodes.items()
-            if isinstance(node.step, Apply | Process)
-            and node.step.options.on_error == "dead_letter"
+            if isinstance(node.step, Stamp)
+            or (
+                isinstance(node.step, Apply | Process)
+                and node.step.options.on_error == "dead_letter"
+            )
         }
 
 

@@ -8,6 +8,8 @@ from raystorm.data.declarations import codec_for
 from raystorm.data.folds import Fold
 from raystorm.data.nullable import optional
 from raystorm.data.schema import Schema, SchemaLike
+from raystorm.engine.transactions.shared_watermark import SourceTiming
+from raystorm.engine.transactions.watermarks import Span
 from raystorm.errors import DefinitionError
 from raystorm.operators.aggregate import Combine, Folding
 from raystorm.operators.apply import Apply
@@ -18,10 +20,18 @@ from raystorm.operators.windows.entries import combined, numbers
 from raystorm.operators.windows.interval_join import IntervalJoin
 from raystorm.operators.windows.keyed_calls import KeyedFunction, PlainKeyedFunction
 from raystorm.operators.windows.keyed_functions import Process
-from raystorm.operators.windows.kinds import Counted, Interval, Seconds, Session, Sliding, Window
+from raystorm.operators.windows.kinds import (
+    TIME_LIMIT,
+    Counted,
+    Interval,
+    Seconds,
+    Session,
+    Sliding,
+    Window,
+)
 from raystorm.operators.windows.kinds import duration as micros
 from raystorm.operators.windows.panes import CombinePanes
-from raystorm.operators.windows.stamping import LATE, HasTime, Stamp
+from raystorm.operators.windows.stamping import LATE, HasTime, Readmit, Stamp
 from raystorm.operators.windows.summaries import Pairs, Partials, Rows, Summary
 from raystorm.operators.windows.timed import FINAL, Timed
 from raystorm.operators.windows.times import TimeField, bounds_codec, can_be_time
@@ -62,6 +72,7 @@ def stamped(
     idle_s: Seconds,
     max_jump_s: Seconds,
     max_future_s: Seconds,
+    close_when_idle: bool,
 ) -> "Stream":
     """Every row, with a hidden field that says whether it is late."""
     nodes, codec = stream.topology.nodes, stream.schema.fields[field]
@@ -75,18 +86,29 @@ def stamped(
     assert isinstance(read, Read)
     if read.idle_s is not None:
         raise DefinitionError(f"source {source!r} has an event time already; branch after that")
+    lag = micros("lag_s", lag_s, least=0, endless=True)
+    idle = micros("idle_s", idle_s, endless=True)
     step = Stamp(
-        TimeField(field, frozenset([source])),
-        source,
-        micros("lag_s", lag_s, least=0, endless=True),
-        micros("max_jump_s", max_jump_s, endless=True),
-        micros("max_future_s", max_future_s, least=0, endless=True),
+        time=TimeField(field, frozenset([source])),
+        source=source,
+        timing=SourceTiming(None if lag == TIME_LIMIT else lag, idle, close_when_idle),
+        max_jump=micros("max_jump_s", max_jump_s, endless=True),
+        max_future=micros("max_future_s", max_future_s, least=0, endless=True),
+        stops=Options(on_error=on_error).on_error == "stop",
     )
-    read = dataclasses.replace(read, idle_s=micros("idle_s", idle_s, endless=True) / 1e6)
-    if Options(on_error=on_error).on_error == "dead_letter":
+    if not step.stops:
         stream = stream.filter(HasTime(field), name=f"{source} time", on_error=on_error)
+    read = dataclasses.replace(read, idle_s=idle / 1e6)
     nodes[source] = dataclasses.replace(nodes[source], step=read)
-    return stream.then("event time", step, combined(stream.schema, Schema.of({LATE: bool})))
+    name, schema = f"{source} late", combined(stream.schema, Schema.of({LATE: bool}))
+    return stream.with_reentry(name, is_lazy=True).then(name, step, schema, rename=False)
+
+
+def readmitted(letters: "Stream", beside: "Stream", step: str) -> "Stream":
+    """A step's released dead letters, less those whose windows have closed meanwhile."""
+    if (time := clocks.time_of(beside.topology.nodes, beside.label)) is None:
+        return letters
+    return letters.then("readmit", Readmit(time=time, step=step), letters.schema)
 
 
 def _only_source(stream: "Stream") -> str:
@@ -171,7 +193,8 @@ def join(
         bounds = _bounds(within, left, times)
         schema = schemas.extended(schemas.extended(key, bounds), _without(joined, keys))
         return _add(sides, _windows(within, bounds, **common), schema, "join", options)
-    step = IntervalJoin(interval=within, **common)
+    span = Span(max(within.before, within.after) + 1)
+    step = IntervalJoin(interval=within, span=span, **common)
     if times and how != "outer":
         time, held = (times[1], within.before) if how == "right" else (times[0], within.after)
         delay = max(each.delay for each in times) + max(held, 0)
@@ -285,8 +308,8 @@ def _windows(window: Window, bounds: Schema, **common: Any) -> Timed:
         delay = max(time.delay for time in times)
         common["result_time"] = TimeField("end", common["sources"], -1, delay)
     if isinstance(window, Session):
-        return Sessions(window=window, **common)
-    return SlidingWindows(window=window, **common)
+        return Sessions(window=window, span=Span(window.gap), **common)
+    return SlidingWindows(window=window, span=Span(window.length, window.slide), **common)
 
 
 def _combined_by_pane(

@@ -26,11 +26,11 @@ def main():
         print(result.story(), _verdict(result), sep="\n")
         return bool(result.broken)
     return search(
-        range(options.first, options.first + options.seeds), options.jobs, options.snapshots
+        range(options.first, options.first + options.seeds), options.jobs, options.moments
     )
 
 
-def search(seeds, jobs, by_snapshot):
+def search(seeds, jobs, by_moment):
     started, failed, fired, parts = time.monotonic(), 0, Counter(), Counter()
     with ProcessPoolExecutor(jobs) as pool:
         results = pool.map(_without_trace, seeds, chunksize=_CHUNK)
@@ -45,7 +45,7 @@ def search(seeds, jobs, by_snapshot):
     print("Seeds with:", _listed(parts))
     tallies = defaultdict(Counter)
     for (fault, role, moment), count in fired.items():
-        tallies[f"{role} {moment}" if by_snapshot else role][fault] += count
+        tallies[f"{role} {moment}" if by_moment else role][fault] += count
     for place, faults in sorted(tallies.items()):
         print(f"Faults, {place}: {_listed(faults)}")
     seconds = time.monotonic() - started

@@ -137,7 +137,7 @@ class Chaos(World):
                 self.overseer.dismiss()
                 self.start_coordinator()
 
-    def snapshot(self, name, *own_faults):
+    def may_strike(self, name, *own_faults):
         """Perhaps a fault strikes. One of `own_faults` is returned, for the caller to carry out."""
         host, choose = self.current, self.random
         if host is None:
@@ -162,7 +162,7 @@ class Chaos(World):
         return None
 
     def reach_store(self, name, *own_faults):
-        fault = self.snapshot(name, "outage", *own_faults)
+        fault = self.may_strike(name, "outage", *own_faults)
         if fault == "outage" and self.random.random() < 0.3:
             self._down_until = self.now + self.spell()
         if fault == "outage" or (self.current and self.now < self._down_until):
@@ -359,7 +359,7 @@ class Process(SimulatedHost):
         chaos, faults = self.world, set()
         for message in envelope.messages or [None]:
             name = f"sends {type(message).__name__ if message else 'a probe'}"
-            faults.add(chaos.snapshot(name, "lost", "late", "repeated"))
+            faults.add(chaos.may_strike(name, "lost", "late", "repeated"))
             chaos.model.on_send(self, message)
             if isinstance(message, Data):
                 self._spend(handle, message)
@@ -403,7 +403,7 @@ class Process(SimulatedHost):
 
     def _take(self, sender, envelope):
         for message in envelope.messages:
-            self.world.snapshot(f"receives {type(message).__name__}")
+            self.world.may_strike(f"receives {type(message).__name__}")
             if isinstance(message, Credit) and (sender, envelope.sequence) not in self._taken:
                 self._uncredited[sender, message.channel] -= message.size_bytes
         self._taken.add((sender, envelope.sequence))

@@ -70,7 +70,7 @@ class _Reader(rs.Reader):
 
     def read(self, max_rows, until=None):
         choose, start = self.log.chaos.random, self.position or 0
-        if self.log.chaos.snapshot("runs a source", "outage"):
+        if self.log.chaos.may_strike("runs a source", "outage"):
             raise rs.TransientError("the broker went away")
         if self.log.replays != "longer" and choose.random() < 0.3:
             return None

@@ -190,7 +190,7 @@ class Broker(Part, rs.Spout):
         if not self.queue:
             self.end()
         elif self.chaos.random.random() < 0.8:
-            self.chaos.snapshot("runs a spout")
+            self.chaos.may_strike("runs a spout")
             id = self.queue.popleft()
             row = self.model.stamp(self, id, self.context.component)
             self.pending[id] = row[3]
@@ -198,13 +198,13 @@ class Broker(Part, rs.Spout):
             self.emit(*row[:4], 0 if id in self.failed else self.life, id=id)
 
     def ack(self, id):
-        self.chaos.snapshot("runs ack")
+        self.chaos.may_strike("runs ack")
         waiting = self.model.waiting[self._settle(id)]
         require(not waiting, "an ack comes after the whole tree", id, sorted(waiting, key=str))
         self.model.acked(self.context.component, id)
 
     def fail(self, id):
-        self.chaos.snapshot("runs fail")
+        self.chaos.may_strike("runs fail")
         self.model.check_failure(self._settle(id))
         self.failed.add(id)
         self.queue.append(id)
@@ -224,7 +224,7 @@ class Rows(Part, rs.Bolt):
     def mishap(self, rows, *faults):
         """Raises, or says whether to do what else was offered."""
         offered = () if self.model.has_poison else ("error", *faults)
-        fault = self.chaos.snapshot("runs a bolt", "outage", *offered)
+        fault = self.chaos.may_strike("runs a bolt", "outage", *offered)
         if fault == "outage":
             raise rs.TransientError("a service went away")
         if fault:

@@ -16,6 +16,7 @@ from raystorm.engine.drpc.protocol import Request, encode_arguments
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Output, Status
 from raystorm.engine.transactions.protocol import Begin, Open
+from raystorm.plan.clocks import sources_of
 from raystorm.space import dead_letters
 from raystorm.space.state_reader import CommittedState
 from raystorm.space.transaction_log import TopologyRecords
@@ -184,7 +185,9 @@ class TridentModel(Model):
             totals = _totals(other.rows)
             return [(k, v + totals[k]) for k, v in flow.rows if k in totals]
 
-        other = self.choose.choice(self.flows)
+        # A join of two sources would make the whole run one transaction.
+        alike = [each for each in self.flows if self._origins(each) == self._origins(flow)]
+        other = self.choose.choice(alike)
         sums = other.stream.group_by("k").aggregate(w=Sum("v"))
         joined = flow.stream.join(sums, "k", parallelism=self.tasks())
         stream = joined.map(lambda row: (row.k, row.v + row.w), emits=FIELDS)
@@ -251,11 +254,14 @@ class TridentModel(Model):
     def _sources_of(self, flow):
         return {node.name for node in self.app.nodes.upstream_of(flow.stream.label)} & {"X", "Y"}
 
+    def _origins(self, flow):
+        return sources_of(self.app.nodes, flow.stream.label)
+
     # What user code calls
 
     def mishap(self):
         # One more error would rightly stop the topology.
-        fault = self.chaos.snapshot("runs a function", "outage", *["fail"] * (self.errors < 2))
+        fault = self.chaos.may_strike("runs a function", "outage", *["fail"] * (self.errors < 2))
         self.errors += fault == "fail"
         if fault:
             raise rs.Fail if fault == "fail" else rs.TransientError("a service went away")
@@ -457,7 +463,7 @@ class Scripted(trident.BatchSpout):
         return list(self.model.inputs[self.name])
 
     def emit(self, txid, partition):
-        self.model.chaos.snapshot("runs a source")
+        self.model.chaos.may_strike("runs a source")
         script = self.model.inputs[self.name][partition]
         return script[txid - 1] if txid <= len(script) else trident.END
 

@@ -117,8 +117,10 @@ class Transactions:
         roles: Roles,
         log: TransactionLog,
         timing: Timing | None,
+        is_one_transaction: bool = False,
     ) -> None:
-        self._timing = timing
+        self._timing, self._started_at = timing, host.wall_time()
+        self._is_one_transaction = is_one_transaction
         self._time: Watermarks | None = None
         self._host, self._transport, self._log = host, transport, log
         self.set_roles(graph, roles)
@@ -128,7 +130,7 @@ class Transactions:
         self._ended: dict[TaskId, frozenset[str]] = {}
         self._due_at = dict.fromkeys(roles.intervals_s, -NEVER)
         self._attempt: int | None = None
-        self._is_connected = False
+        self._is_connected = self._has_announced_end = False
         self._paused_until = self._sealed_at = -NEVER
         self._setbacks = self._errors = 0
         self._fatal: TopologyError | None = None
@@ -158,7 +160,17 @@ class Transactions:
     @property
     def _has_work_left(self) -> bool:
         """Whether a transaction is needed even though the input has ended."""
-        return bool(self._replays or (self._time and self._time.has_closing(self._ended_sources())))
+        is_closing = self._time and self._time.has_closing(self._ended_sources())
+        return bool(self._replays or is_closing or self._owes_answer)
+
+    @property
+    def _owes_answer(self) -> bool:
+        """An aggregate of the whole input has a result even if there are no rows."""
+        return self._is_one_transaction and not self.committed_txid
+
+    def waiting(self) -> list[str]:
+        """In words, what stays open because the input is silent or has ended."""
+        return list(self._time.waiting(self._ended_sources())) if self._time else []
 
     def set_roles(self, graph: Graph, roles: Roles) -> None:
         """Between attempts, take on other tasks."""
@@ -197,7 +209,7 @@ class Transactions:
             case DeadLetters():
                 current.outcome.dead_letters.append((message.step, message.payload))
             case Times() if self._time:
-                self._time.note(message.source, message.partitions)
+                self._time.note(message.source, message.partitions, self._host.now())
                 moved = current.outcome.time.partitions
                 moved.setdefault(message.source, {}).update(message.partitions)
             case Shelved():
@@ -245,6 +257,10 @@ class Transactions:
         if self._may_open():
             self._open()
             due = self._tend_open()
+        if self._time and not self._has_announced_end and self.has_ended and self.is_settled:
+            self._has_announced_end = True
+            for text in self.waiting():
+                self._host.publish(Notice(COORDINATOR, text))
         return due
 
     def _begin(self) -> None:
@@ -254,7 +270,8 @@ class Transactions:
             self._errors = 0
         self._attempt, self.committed_txid = found.attempt, found.committed_txid
         self._replays = deque(found.replays())
-        self._time = Watermarks(self._timing, found.time) if self._timing else None
+        if self._timing:
+            self._time = Watermarks(self._timing, found.time, self._started_at)
         self._release()
         for task in self._graph.tasks:
             own = [name for name, stage in self._roles.sources.items() if stage == task.component]
@@ -285,6 +302,8 @@ class Transactions:
             return False
         if in_flight and self._time and in_flight[-1].snapshot is None:
             # Its watermark decides which of the next one's rows are late.
+            return False
+        if in_flight and self._is_one_transaction:
             return False
         held_bytes = sum(transaction.held_bytes for transaction in in_flight)
         return len(in_flight) < self._max_pending and held_bytes < _MAX_HELD_BYTES
@@ -333,6 +352,14 @@ class Transactions:
         )
         if current.owed:
             return NEVER
+        if self._is_one_transaction and not (self.has_ended or current.is_replay):
+            if not self.active:
+                # A part of the input would give a wrong answer, so it is read again later.
+                self._abandon()
+                return now
+            return next_due
+        if self._owes_answer and self.active:
+            current.is_due, current.filling_since = True, min(current.filling_since, now)
         next_timer_at = self._heed_next_timers(current)
         seal_at = current.filling_since + _LONGEST_S
         if current.asked and current.is_empty and self.active:

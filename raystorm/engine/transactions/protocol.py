@@ -37,16 +37,15 @@ EARLIEST, LATEST = -(2**62), 2**62
 #: Stands for the wall clock, where a source's name stands for its event time.
 PROCESSING = ""
 PartitionStatus = Literal["open", "idle", "ended"]
-#: Stretches of time [start, end), in order and apart.
-Periods = tuple[tuple[int, int], ...]
 
 
 class PartitionTime(NamedTuple):
-    #: The latest event time that is believed, and that of the last row.
+    #: The latest event time that is believed, that of the last row, and the latest of any row.
     newest: int = EARLIEST
     last: int = EARLIEST
-    #: Where it has rows that are ahead of `newest`.
-    ahead: Periods = ()
+    latest: int = EARLIEST
+    #: How many rows this attempt has had.
+    rows: int = 0
     status: PartitionStatus = "open"
     #: See `Source.place_of`.
     place: tuple[str, int] = ("", 0)
@@ -59,13 +58,17 @@ class TimeSnapshot:
     #: The processing time of all its rows.
     now: int = EARLIEST
     watermarks: Mapping[str, int] = field(default_factory=dict)
-    #: The sources that have no more input.
+    #: The sources whose end is final: it closes every window, and fires every timer.
     ended: frozenset[str] = frozenset()
-    #: For each source, times past its watermark whose windows the end of an input has closed.
-    closed: Mapping[str, Periods] = field(default_factory=dict)
+    #: For each source, how far the end of an input moved its time, until rows are past that.
+    closed: Mapping[str, int] = field(default_factory=dict)
 
     def watermark_of(self, source: str) -> int:
         return self.watermarks.get(source, EARLIEST)
+
+    def time_of(self, source: str) -> int:
+        """Windows of its rows are closed up to this."""
+        return max(self.watermark_of(source), self.closed.get(source, EARLIEST))
 
 
 @dataclass(slots=True)

@@ -5,21 +5,18 @@ will follow. It is decided once for each transaction, after every source has sea
 next one opens, so the sources always know which rows are late. The decision is logged with the
 ranges, and a replay fires the same windows and timers.
 
-After each commit the steps that wait for time set an *alarm*. A transaction with no rows is sealed
-only when an alarm is due or an input has ended.
+After each commit the steps that wait for time report their *next timer*. A transaction with no rows
+is sealed only when one of those is due, or an input's end has windows to close.
 
-The end of an input closes every window, and they must stay closed if a later run finds more. So
-the watermark moves past the windows of all rows whose times are believed. It must not follow a
-lone row far ahead, or all before that would be late; only the *period* of its windows is closed.
+Rows move a watermark, and the clock does so only if it is asked to. The end of an input moves time
+on past the windows that have rows, as far as `AtEnd` allows. That is a guess, which a later run may
+prove wrong, so it is kept apart from the watermark: a row behind it is an error, and not just late.
 """
 
-from collections.abc import Iterable, Mapping, Set
+import datetime as dt
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from functools import reduce
-from typing import NamedTuple
-
-import numpy as np
-import numpy.typing as npt
+from typing import Literal, NamedTuple
 
 from raystorm.engine.host import NEVER
 from raystorm.engine.transactions.protocol import (
@@ -27,17 +24,18 @@ from raystorm.engine.transactions.protocol import (
     LATEST,
     PROCESSING,
     PartitionTime,
-    Periods,
     TimeSnapshot,
 )
+from raystorm.engine.transactions.shared_watermark import SharedWatermark, SourceTiming
 
 MICROSECONDS = 1_000_000
-# A wall clock can be set, so a distant alarm is looked at again.
+# A wall clock can be set, so a distant timer is looked at again.
 _LONGEST_WAIT_S = 600.0
-_MAX_PERIODS = 1024
 
 #: By source, then by partition.
 PartitionTimes = dict[str, dict[str, PartitionTime]]
+#: What the end of the input does to the windows that are still open.
+AtEnd = Literal["close_all", "close_past", "keep_open"]
 
 
 class Span(NamedTuple):
@@ -46,44 +44,39 @@ class Span(NamedTuple):
     length: int
     slide: int = 1
 
-    def first_start(self, time: int) -> int:
-        return ((time - self.length) // self.slide + 1) * self.slide
-
     def last_end(self, time: int) -> int:
+        """Where the last window ends that a row of this time is in."""
         return time // self.slide * self.slide + self.length
+
+    def open_from(self, watermark: int) -> int:
+        """The end of the last closed window: a row from then on is only in open ones."""
+        return self.last_end(watermark - self.length)
 
 
 @dataclass(frozen=True)
 class Reach:
-    """Which rows share a result in one step."""
+    """One way from some sources to a step in event time."""
 
     sources: frozenset[str]
-    #: Each way from a source: the windows that rows pass through, and last the step's own span.
-    paths: frozenset[tuple[Span, ...]]
+    #: The windows that rows pass through, and last the step's own span.
+    path: tuple[Span, ...]
+    #: How far the step trails the watermark.
+    delay: int = 0
 
-    def around(self, start: int, end: int) -> tuple[int, int]:
-        """The period of all rows that could add to a result of the rows in this one."""
-        firsts, ends = [], []
-        for path in self.paths:
-            first, after = start, end
-            for span in path:
-                # The time of a window's result is the last that is in it.
-                first, after = span.first_start(first) + span.length - 1, span.last_end(after - 1)
-            firsts.append(first)
-            ends.append(after)
-        starts = (
-            reduce(lambda time, span: span.first_start(time), reversed(path), min(firsts))
-            for path in self.paths
-        )
-        return min(starts), max(ends)
+    def closing_time(self, latest: int, horizon: int) -> int:
+        """What closes the step's windows of rows up to `latest`, but none beyond `horizon`."""
+        end = latest + 1
+        for span in self.path:
+            # The time of a window's result is the last that is in it.
+            end = span.last_end(end - 1)
+        return self.path[-1].open_from(min(end, horizon - self.delay)) + self.delay
 
 
 @dataclass(frozen=True)
 class EventClock:
     """Sources whose rows meet in some step, and so share a watermark."""
 
-    #: Each one's allowed lag.
-    lags: Mapping[str, int]
+    sources: Mapping[str, SourceTiming]
     reaches: tuple[Reach, ...]
 
 
@@ -92,6 +85,12 @@ class Timing:
     clocks: tuple[EventClock, ...]
     #: The sources whose end closes some window or fires some timer.
     sources: frozenset[str]
+    #: None leaves it to the space: see `for_space`.
+    at_end: AtEnd | None = None
+
+    def for_space(self, *, is_durable: bool) -> "Timing":
+        default: AtEnd = "close_past" if is_durable else "close_all"
+        return Timing(self.clocks, self.sources, self.at_end or default)
 
 
 @dataclass
@@ -104,41 +103,38 @@ class TimeRecord:
     partitions: PartitionTimes = field(default_factory=dict)
 
 
-class _Standing(NamedTuple):
-    """Where the partitions of one clock stand."""
-
-    watermark: int
-    #: Set if every partition that has not ended is idle: the watermark by all that was seen.
-    resting: int | None
-
-
 class Watermarks:
     """Good for one attempt."""
 
-    def __init__(self, timing: Timing, committed: TimeRecord) -> None:
-        self._timing = timing
+    def __init__(self, timing: Timing, committed: TimeRecord, started_at: float) -> None:
+        """Input that came after the wall time `started_at` may have been left for the next run."""
+        self._timing, self._started_at = timing, round(started_at * MICROSECONDS)
         #: That of the last transaction sealed.
         self.snapshot = committed.snapshot
         self.next_timers = committed.next_timers
-        self._partitions: PartitionTimes = {s: {} for c in timing.clocks for s in c.lags}
-        #: With those that only an earlier run has read, whose rows may still be in open windows.
-        self._ever = {s: dict(committed.partitions.get(s, {})) for s in self._partitions}
-        self._standings: list[_Standing] | None = None
-        #: For each clock that rests: its watermark when that began, and the time then.
-        self._rests: dict[int, tuple[int, int]] = {}
+        self._clocks = [SharedWatermark(clock.sources) for clock in timing.clocks]
+        #: The time of each source's latest row. An earlier run's may still be in an open window.
+        self._latest: dict[str, int] = {}
+        for source, partitions in committed.partitions.items():
+            self._note_latest(source, partitions)
 
-    def note(self, source: str, partitions: Mapping[str, PartitionTime]) -> None:
-        self._partitions[source].update(partitions)
-        self._ever[source].update(partitions)
-        self._standings = None
+    def note(self, source: str, partitions: Mapping[str, PartitionTime], now_s: float) -> None:
+        self._note_latest(source, partitions)
+        for clock in self._clocks:
+            if source in clock.sources:
+                clock.note(source, partitions, round(now_s * MICROSECONDS))
 
     def pause(self) -> None:
         """Silence while nothing is being read says nothing about the input."""
-        self._rests.clear()
+        for clock in self._clocks:
+            clock.pause()
 
     def has_closing(self, ended: Set[str]) -> bool:
-        """Whether an input has ended, and no transaction has yet said so."""
-        return bool((ended & self._timing.sources) - self.snapshot.ended)
+        """Whether the end of an input closes something, and no transaction has yet done so."""
+        if self._final(ended) - self.snapshot.ended:
+            return True
+        closing = self._closing_times(ended).items()
+        return any(time > self.snapshot.time_of(source) for source, time in closing)
 
     def wait_s(self, wall_time: float, ended: Set[str]) -> float:
         """Seconds until a transaction is needed even if no rows come."""
@@ -146,93 +142,73 @@ class Watermarks:
             return 0.0
         now = round(wall_time * MICROSECONDS)
         waits = [self.next_timers[PROCESSING] - now] if PROCESSING in self.next_timers else []
-        for index, clock in enumerate(self._timing.clocks):
-            watermark = self._watermark(index, now)
-            next_timer = min(self.next_timers.get(source, LATEST) for source in clock.lags)
-            if next_timer <= watermark or (next_timer < LATEST and index in self._rests):
+        for clock in self._clocks:
+            watermark = clock.watermark(self.snapshot, now)
+            next_timer = min(self.next_timers.get(source, LATEST) for source in clock.sources)
+            if next_timer <= watermark or (next_timer < LATEST and clock.follows_wall_clock):
                 waits.append(next_timer - watermark)
         return min(max(min(waits), 0) / MICROSECONDS, _LONGEST_WAIT_S) if waits else NEVER
 
     def decide(self, wall_time: float, ended: Set[str], after: Iterable[int] = ()) -> TimeSnapshot:
-        now = round(wall_time * MICROSECONDS)
+        now, before = round(wall_time * MICROSECONDS), self.snapshot
         watermarks: dict[str, int] = {}
-        closed: dict[str, Periods] = {}
-        for index, clock in enumerate(self._timing.clocks):
-            watermark = self._watermark(index, now)
-            if ended >= clock.lags.keys() and (newest := self._newest(clock.lags)) > EARLIEST:
-                ends = (reach.around(newest, newest + 1)[1] for reach in clock.reaches)
-                watermark = max(watermark, newest, *ends)
-            watermarks |= dict.fromkeys(clock.lags, watermark)
-            closing = {r: self._closed_by(r) for r in clock.reaches if r.sources <= ended}
-            for source in clock.lags:
-                more = (each for r in closing if source in r.sources for each in closing[r])
-                if periods := merged([*self.snapshot.closed.get(source, ()), *more], watermark):
-                    closed[source] = periods
-        now = max(now, max([self.snapshot.now, *after]) + 1)
-        return TimeSnapshot(now, watermarks, frozenset(ended & self._timing.sources), closed)
+        for clock in self._clocks:
+            watermarks |= dict.fromkeys(clock.sources, clock.watermark(before, now))
+        closing = self._closing_times(ended)
+        closed = {}
+        for source, watermark in watermarks.items():
+            time = max(before.closed.get(source, EARLIEST), closing.get(source, EARLIEST))
+            # Once rows have passed an earlier end, it is no longer a guess.
+            if source in closing or (source in before.closed and time >= watermark):
+                closed[source] = max(time, watermark)
+        now = max(now, max([before.now, *after]) + 1)
+        return TimeSnapshot(now, watermarks, self._final(ended), closed)
 
-    def _newest(self, sources: Iterable[str]) -> int:
-        return max((at.newest for s in sources for at in self._ever[s].values()), default=EARLIEST)
+    def waiting(self, ended: Set[str]) -> Iterator[str]:
+        """In words, the windows and timers that are open and that no rows are coming to close."""
+        later = "a later run on this space goes on with them, or at_end='close_all' closes them"
+        for clock in self._clocks:
+            timers = [self.next_timers[s] for s in clock.sources if s in self.next_timers]
+            names = ", ".join(map(repr, clock.sources))
+            if not timers:
+                continue
+            first = f", the first until {time_text(min(timers))}" if min(timers) < LATEST else ""
+            if ended >= clock.sources.keys():
+                yield f"windows or timers of {names} stay open{first}; {later}"
+            elif clock.is_silent and not clock.follows_wall_clock:
+                yield f"windows or timers of {names} stay open{first}; the input is silent"
+        if PROCESSING in self.next_timers and ended >= self._timing.sources:
+            yield f"windows or timers in processing time stay open; {later}"
 
-    def _closed_by(self, reach: Reach) -> list[tuple[int, int]]:
-        ahead = [each for s in reach.sources for at in self._ever[s].values() for each in at.ahead]
-        newest = self._newest(reach.sources)
-        periods = [reach.around(*each) for each in merged(ahead, newest + 1)]
-        if newest > EARLIEST:
-            # A source that is still going may share the watermark, and hold it back.
-            periods.append((EARLIEST, reach.around(newest, newest + 1)[1]))
-        return periods
+    def _note_latest(self, source: str, partitions: Mapping[str, PartitionTime]) -> None:
+        times = (each.latest for each in partitions.values())
+        self._latest[source] = max([self._latest.get(source, EARLIEST), *times])
 
-    def _watermark(self, index: int, now: int) -> int:
-        standing, sources = self._stand()[index], self._timing.clocks[index].lags
-        watermark = max(standing.watermark, *map(self.snapshot.watermark_of, sources))
-        if standing.resting is None:
-            self._rests.pop(index, None)
-            return watermark
-        # With no input to tell the time, it goes on with the clock. A last row that no other has
-        # borne out is believed then, unless it is from the future.
-        rest = max(watermark, min(standing.resting, now)), now
-        start, since = self._rests.setdefault(index, rest)
-        return max(watermark, start + now - since)
+    def _final(self, ended: Set[str]) -> frozenset[str]:
+        return self._timing.sources & ended if self._timing.at_end == "close_all" else frozenset()
 
-    def _stand(self) -> list[_Standing]:
-        if self._standings is None:
-            self._standings = [
-                _standing((self._partitions[s].values(), lag) for s, lag in clock.lags.items())
-                for clock in self._timing.clocks
-            ]
-        return self._standings
+    def _closing_times(self, ended: Set[str]) -> dict[str, int]:
+        """How far each source's time moves on, now that these have ended."""
+        times: dict[str, int] = {}
+        for clock in self._timing.clocks:
+            for reach in clock.reaches:
+                latest = max(self._latest.get(source, EARLIEST) for source in reach.sources)
+                if reach.sources <= ended and latest > EARLIEST:
+                    lag = max(clock.sources[source].lag or 0 for source in reach.sources)
+                    time = self._closing_time(reach, latest, lag)
+                    times |= {s: max(time, times.get(s, time)) for s in reach.sources}
+        return times
 
-
-def merged(periods: npt.ArrayLike, since: int) -> Periods:
-    """The union of those that reach past `since`. If it has too many gaps, the shortest go."""
-    pairs = np.asarray(periods, np.int64).reshape(-1, 2)
-    pairs = pairs[pairs[:, 1] > np.maximum(pairs[:, 0], since)]
-    if not len(pairs):
-        return ()
-    starts, ends = np.sort(pairs, axis=0).T
-    gaps = starts[1:] - ends[:-1]
-    widest = np.argsort(gaps, kind="stable")[1 - _MAX_PERIODS :]
-    cuts = np.sort(widest[gaps[widest] > 0])
-    starts, ends = starts[np.append(0, cuts + 1)], ends[np.append(cuts, -1)]
-    return tuple(zip(starts.tolist(), ends.tolist(), strict=True))
+    def _closing_time(self, reach: Reach, latest: int, lag: int) -> int:
+        if self._timing.at_end == "keep_open":
+            return EARLIEST
+        is_final = self._timing.at_end == "close_all"
+        return reach.closing_time(latest, LATEST if is_final else self._started_at - lag)
 
 
-def _standing(sources: Iterable[tuple[Iterable[PartitionTime], int]]) -> _Standing:
-    holding: list[int] = []
-    furthest = seen = EARLIEST
-    has_idle = has_rows = False
-    for partitions, lag in sources:
-        sequence, reached = None, EARLIEST
-        for each in sorted(partitions, key=lambda each: each.place):
-            # A later piece of a sequence has come at least as far as the pieces before it.
-            reached = max(reached, each.newest) if each.place[0] == sequence else each.newest
-            sequence = each.place[0]
-            if each.status == "open":
-                holding.append(reached - lag)
-            has_idle |= each.status == "idle"
-            furthest = max(furthest, reached - lag)
-            seen = max(seen, each.last - lag if each.status == "idle" else EARLIEST)
-            has_rows |= each.last > EARLIEST
-    rests = has_idle and has_rows and not holding
-    return _Standing(min(holding, default=furthest), max(furthest, seen) if rests else None)
+def time_text(time: int) -> str:
+    try:
+        moment = dt.datetime.fromtimestamp(0, dt.UTC) + dt.timedelta(microseconds=time)
+    except OverflowError:
+        return f"{time // MICROSECONDS} s since the epoch"
+    return f"{moment:%F %T} UTC"

@@ -24,6 +24,7 @@ from raystorm.engine.transactions.protocol import (
     TimeSnapshot,
     Transaction,
 )
+from raystorm.engine.transactions.watermarks import Span, time_text
 from raystorm.errors import TopologyError
 from raystorm.operators.base import Gathering, StepContext
 from raystorm.operators.persist import Persisting
@@ -54,6 +55,8 @@ class Timed(Persisting, Gathering):
     #: How often open windows are reported.
     early: int | None = None
     cache_bytes: int = DEFAULT_CACHE_BYTES
+    #: Set if it closes stretches of event time, which no row may then reach.
+    span: Span | None = None
 
     def description(self) -> StateDescription:
         clock = "event time" if self.times else "processing time"
@@ -140,7 +143,7 @@ class Timed(Persisting, Gathering):
         shelf, has_rows = self._shelf_for(scope.txid), any(held)
         for port, given in enumerate(held):
             for piece in _pieces(given):
-                self._add(port, self.context.inputs[port].concat(piece), snapshot)
+                self._add(port, self.context.inputs[port].concat(piece), before, snapshot)
         yield from self._marked(self._advance(scope, self._watermark(snapshot)), final=True)
         if self.sources <= snapshot.ended and (has_rows or not self.sources <= before.ended):
             yield from self._marked(self._close(scope), final=True)
@@ -156,24 +159,37 @@ class Timed(Persisting, Gathering):
         next_timers = self._next_timers(snapshot)
         self.context.task.tell_coordinator(Shelved(scope, self.context.name, unused, next_timers))
 
-    def _add(self, port: int, batch: pa.RecordBatch, snapshot: TimeSnapshot) -> None:
+    def _add(
+        self, port: int, batch: pa.RecordBatch, before: TimeSnapshot, snapshot: TimeSnapshot
+    ) -> None:
         columns = {key: batch[key] for key in self.keys.names}
         columns |= self.summary.payload_of(port, batch)
         if TIME in batch.schema.names:
             times = batch[TIME]
         else:
             times = self.times[port].of(batch) if self.times else np.full(len(batch), snapshot.now)
+        if self.times and self.span:
+            self._check_open(int(np.min(times)), self.span.open_from(self._watermark(before)))
         self._admit(pa.record_batch(columns | {TIME: times}), batch)
+
+    def _check_open(self, time: int, open_from: int) -> None:
+        if time < open_from:
+            raise TopologyError(
+                f"{self.context.name!r} was given a row of {time_text(time)}, but has reported all "
+                f"before {time_text(open_from)}. A step has moved the row's time back since "
+                "event_time read it; work the time out before event_time, or use a new field",
+                component=self.context.name,
+            )
 
     def _watermark(self, snapshot: TimeSnapshot) -> int:
         if not self.times:
             # The next transaction's time is later than this one's.
             return snapshot.now + 1
-        return min(map(snapshot.watermark_of, self.sources)) - self._delay
+        return min(map(snapshot.time_of, self.sources)) - self._delay
 
     def _next_timers(self, snapshot: TimeSnapshot) -> dict[str, int]:
         due, next_timers = self._next_due(), {}
-        if due < LATEST:
+        if due != NOTHING_DUE:
             next_timers[min(self.sources) if self.times else PROCESSING] = due + self._delay
         if self.early and due != NOTHING_DUE:
             report_at = (snapshot.now // self.early + 1) * self.early

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from raystorm.data.codecs import Codec
 from raystorm.data.declarations import codec_for
+from raystorm.engine.transactions.protocol import TimeSnapshot
 from raystorm.engine.transactions.watermarks import MICROSECONDS
 from raystorm.operators.windows.kinds import TIME_LIMIT
 
@@ -42,6 +43,9 @@ class TimeField:
     def of(self, batch: pa.RecordBatch) -> Micros:
         micros = to_micros(batch[self.name])
         return micros + self.offset if self.offset else micros
+
+    def watermark(self, snapshot: TimeSnapshot) -> int:
+        return min(map(snapshot.time_of, self.sources)) - self.delay
 
 
 def can_be_time(kind: pa.DataType) -> bool:

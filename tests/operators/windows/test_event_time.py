@@ -1,4 +1,4 @@
-"""Watermarks, idleness, the end of the input, processing time, and what is refused."""
+"""Watermarks, processing time, and what is refused."""
 
 import datetime as dt
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from timed_rows import NOW, ROW, Simulation, Topic, at, counted, drained
 
 import raystorm as rs
 from raystorm import trident
@@ -20,58 +21,9 @@ from raystorm.data.groups import Groups
 from raystorm.operators.windows.entries import ordering, ordering_within
 from raystorm.space import dead_letters
 from raystorm.space.state_layout import state_bucket
-from raystorm.space.transaction_log import TopologyRecords
-from raystorm.testing import Simulation
 from raystorm.trident import Count, Counted, Interval, Session, Sliding, Tumbling
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-NOW = 1_700_000_000
-ROW = {"key": str, "time": int}
-
-
-class Topic(rs.Source):
-    """An endless input that outlasts the tasks, and that the test adds to."""
-
-    emits, replay, bounded = ROW, "transactional", False
-
-    def __init__(self, *partitions):
-        self.rows = {name: [] for name in partitions}
-
-    def __deepcopy__(self, memo):
-        return self
-
-    def partitions(self):
-        return list(self.rows)
-
-    def open(self, partition, position):
-        return TopicReader(self.rows[partition], position)
-
-
-class TopicReader(rs.Reader):
-    def __init__(self, rows, position):
-        self.rows, self.position = rows, position
-
-    def read(self, max_rows, until=None):
-        start = self.position or 0
-        self.position = min(start + max_rows, until or len(self.rows)) or None
-        return self.rows[start : self.position or 0]
-
-
-def counted(window, source=(), *, emits=ROW, lag_s=0, early_s=None, **limits):
-    app = trident.Topology("t", parallelism=2)
-    events = app.stream(source, name="in", emits=emits).event_time("time", lag_s=lag_s, **limits)
-    counts = events.group_by("key").window(window, early_s=early_s).aggregate(n=Count())
-    return app, counts, events.late
-
-
-def drained(app, *streams, **options):
-    with Simulation(app, collect=streams, **options) as sim:
-        sim.drain()
-    return [sorted(sim.output(stream)) for stream in streams]
-
-
-def at(*times, key="a"):
-    return [(key, time) for time in times]
 
 
 def test_a_window_closes_when_the_watermark_reaches_its_end():
@@ -87,22 +39,6 @@ def test_a_window_closes_when_the_watermark_reaches_its_end():
     assert len(sim.output(counts)) == 1
 
 
-def test_the_slowest_partition_holds_the_watermark_until_it_is_idle():
-    topic = Topic("busy", "slow", "silent")
-    app, counts, late = counted(Tumbling(10), topic, idle_s=4)
-    with Simulation(app, collect=[counts, late]) as sim:
-        for second in range(12):
-            topic.rows["busy"] += at(100 + 10 * second)
-            topic.rows["slow"] += at(105, key="b") * (second < 3)
-            sim.advance(1)
-            assert bool(sim.output(counts)) == (second >= 6), second
-        assert ("b", 100, 110, 3) in sim.output(counts)
-        topic.rows["slow"] += at(106, 215, key="b")
-        sim.advance(1)
-    assert sim.output(late) == [("b", 106)]
-    assert len(sim.output(counts)) == 12
-
-
 def test_a_reader_with_no_partition_holds_no_window():
     topic, app = Topic("p"), trident.Topology("t")
     events = app.stream(topic, name="in", parallelism=3).event_time("time", lag_s=0, idle_s=600)
@@ -111,118 +47,6 @@ def test_a_reader_with_no_partition_holds_no_window():
         topic.rows["p"] += at(101, 110)
         sim.advance(1)
         assert sim.output(counts) == [(100, 110, 1)]
-
-
-def test_a_lone_row_is_reported_after_a_silence_with_no_transactions_meanwhile():
-    topic = Topic("p")
-    app, counts, _ = counted(Tumbling(10), topic, idle_s=2)
-    with Simulation(app, collect=[counts]) as sim:
-        topic.rows["p"] += at(103)
-        sim.advance(8)
-        assert sim.output(counts) == []
-        sim.advance(12)
-        assert sim.output(counts) == [("a", 100, 110, 1)]
-        assert sim.counters().total("commits") == 2
-
-
-def test_a_pause_and_a_stop_close_nothing(tmp_path):
-    topic = Topic("p")
-    app, counts, _ = counted(Tumbling(10), topic, idle_s=1)
-    with Simulation(app, collect=[counts], space=tmp_path) as sim:
-        topic.rows["p"] += at(101)
-        sim.advance(2)
-        sim.deactivate()
-        sim.advance(12)
-        sim.activate()
-        sim.advance(1)
-    assert sim.output(counts) == []
-    topic.rows["p"] += at(109, 110)
-    with Simulation(app, collect=[counts], space=tmp_path, start_time=NOW + 9999) as sim:
-        sim.advance(0.5)
-    assert sim.output(counts) == [("a", 100, 110, 2)]
-
-
-def test_windows_closed_by_the_end_of_one_run_stay_closed_in_the_next(tmp_path):
-    app, *streams = counted(Tumbling(10), at(1, 12), lag_s=60)
-    assert drained(app, *streams, space=tmp_path) == [[("a", 0, 10, 1), ("a", 10, 20, 1)], []]
-    assert drained(app, *streams, space=tmp_path) == [[], []]
-    app, *streams = counted(Tumbling(10), at(19, 20), lag_s=60)
-    assert drained(app, *streams, space=tmp_path) == [[("a", 20, 30, 1)], at(19)]
-    TopologyRecords(rs.Space(tmp_path).records, "t").reset(["window"], ["in"])
-    assert drained(app, *streams, space=tmp_path) == [[("a", 10, 20, 1), ("a", 20, 30, 1)], []]
-
-
-@pytest.mark.parametrize("first", [(1, 90_005, 2), (90_005, 1, 2), (1, 2, 90_005), (90_005,)])
-@pytest.mark.parametrize(
-    ("window", "closed", "still_open"),
-    [
-        (Tumbling(10), (90_000, 90_009), (89_999, 90_010)),
-        (Sliding(10, 5), (90_000, 90_014), (89_999, 90_015)),
-        (Session(10), (89_996, 90_014), (89_995, 90_015)),
-    ],
-    ids=["tumbling", "sliding", "session"],
-)
-def test_a_lone_row_far_ahead_closes_its_own_windows_for_good_and_no_others(
-    first, window, closed, still_open, tmp_path
-):
-    def run(*times):
-        return drained(*counted(window, at(*times), lag_s=60), space=tmp_path)
-
-    reported, _ = run(*first)
-    between, late = run(41, 42)
-    assert (bool(between), late) == (True, [])
-    last, late = run(*sorted(closed + still_open))
-    assert late == at(*closed)
-    windows = [result[:3] for result in reported + between + last]
-    assert len(set(windows)) == len(windows)
-    TopologyRecords(rs.Space(tmp_path).records, "t").reset(["window"], ["in"])
-    assert run(*closed)[1] == []
-
-
-@pytest.mark.parametrize("inner", [Tumbling(10), Sliding(10, 5), Session(5)], ids=str)
-def test_a_window_of_windows_stays_closed_in_the_next_run(inner, tmp_path):
-    def run(*times):
-        app, counts, late = counted(inner, at(*times), lag_s=60)
-        hundreds = counts.project("n", last="end").window(Tumbling(100), name="hundreds")
-        totals, late = drained(app, hundreds.aggregate(windows=Count()), late, space=tmp_path)
-        return [total.start for total in totals], late
-
-    assert run(1, 90_050, 12) == ([0, 90_000], [])
-    assert run(55, 100) == ([100], at(55))
-    assert run(89_950, 90_003, 90_080, 90_100) == ([89_900, 90_100], at(90_003, 90_080))
-
-
-def test_windows_stay_closed_though_an_endless_source_holds_their_watermark(tmp_path):
-    def run(*times):
-        app, counts, late = counted(Tumbling(10), at(*times), lag_s=60)
-        endless = app.stream(Topic("p"), name="endless").event_time("time", lag_s=0)
-        others = endless.project("key", other="time")
-        counts.project("key", last="end").join(others, "key", within=Interval())
-        with Simulation(app, collect=[counts, late], space=tmp_path) as sim:
-            sim.advance(1)
-        return sim.output(counts), sim.output(late)
-
-    assert run(1, 2) == ([("a", 0, 10, 2)], [])
-    assert run(9, 10) == ([("a", 10, 20, 1)], at(9))
-
-
-def test_the_end_closes_for_good_what_a_stopped_run_left_open(tmp_path):
-    topic = Topic("gone")
-    topic.rows["gone"] += at(51, 52)
-    app, *_ = counted(Tumbling(10), topic, lag_s=60)
-    with Simulation(app, space=tmp_path) as sim:
-        sim.advance(1)
-    counts, _ = drained(*counted(Tumbling(10), at(1, 2), lag_s=60), space=tmp_path)
-    assert counts == [("a", 0, 10, 2), ("a", 50, 60, 2)]
-    assert drained(*counted(Tumbling(10), at(53), lag_s=60), space=tmp_path) == [[], at(53)]
-
-
-def test_the_windows_of_very_many_lone_rows_stay_closed(tmp_path):
-    lone = [90_000 + n * (n + 20) for n in range(1500)]
-    rows = [row for time in lone for row in at(1, time)]
-    assert len(drained(*counted(Tumbling(10), rows), space=tmp_path)[0]) == 1501
-    counts, late = drained(*counted(Tumbling(10), at(11, *lone)), space=tmp_path)
-    assert (counts, late) == ([("a", 10, 20, 1)], at(*lone))
 
 
 @pytest.mark.parametrize("place", [0, 2, 4])
@@ -237,7 +61,7 @@ def test_one_row_far_ahead_makes_no_other_late(absurd, place):
 
 def test_one_row_from_a_clock_that_is_an_hour_fast_makes_no_other_late():
     topic = Topic("p")
-    app, counts, late = counted(Tumbling(10), topic, lag_s=5, idle_s=2)
+    app, counts, late = counted(Tumbling(10), topic, lag_s=5, idle_s=2, close_when_idle=True)
     with Simulation(app, collect=[counts, late]) as sim:
         topic.rows["p"] += at(NOW - 2, NOW + 3590, NOW - 1, NOW, NOW + 3590)
         sim.advance(3)
@@ -273,8 +97,7 @@ def test_files_read_in_segments_lose_no_row_and_close_as_they_go(
     for part in range(files):
         (tmp_path / f"{part}.json").write_text("\n".join(map(json.dumps, rows[part::files])))
     counts = runpy.run_path(str(EXAMPLES / "windows.py"))["build"](tmp_path, Tumbling(50), 5, tasks)
-    [name] = [name for name, node in counts.topology.nodes.items() if not node.inputs]
-    counts.topology.nodes[name].step.transaction_rows = 60
+    next(iter(counts.topology.nodes.values())).step.transaction_rows = 60
     closings = counts.aggregate(n=Count())
     results, closed = drained(counts.topology, counts, closings)
     expected = Counter((row["key"], row["time"] // 50 * 50) for row in rows)

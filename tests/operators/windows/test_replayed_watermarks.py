@@ -7,6 +7,7 @@ import pytest
 from raystorm.engine.transactions.coordinator import Roles, Transactions
 from raystorm.engine.transactions.log import Recovered
 from raystorm.engine.transactions.protocol import PartitionTime, Range, Sealed, Times, Transaction
+from raystorm.engine.transactions.shared_watermark import SourceTiming
 from raystorm.engine.transactions.watermarks import EventClock, Timing
 from raystorm.topology.graph import TaskId
 
@@ -31,7 +32,7 @@ def attempt(log, wall_time, newest_rows):
             begin_attempt=lambda: Recovered(1, b"", 0, {}, list(log.values())),
             record=log.__setitem__,
         ),
-        Timing((EventClock({"in": 0}, ()),), frozenset()),
+        Timing((EventClock({"in": SourceTiming(0, 1)}, ()),), frozenset()),
     )
     transactions.active = True
     transactions.resume()

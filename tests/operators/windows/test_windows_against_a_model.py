@@ -135,7 +135,8 @@ def through_trouble(chance, space, build):
     """Run three times, each with its own tasks and batches, deaths and lost messages."""
     collected = defaultdict(Counter)
     for is_last in (False, False, True):
-        app = trident.Topology("t", max_pending=chance.randint(1, 3))
+        at_end = "close_all" if is_last else chance.choice(["close_past", "keep_open"])
+        app = trident.Topology("t", max_pending=chance.randint(1, 3), at_end=at_end)
 
         def read(partitions, name="log", app=app):
             source = Log(partitions, chance.randint(1, 12))
