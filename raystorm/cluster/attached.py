@@ -68,7 +68,7 @@ class Attached(Caller):
 
     def counters(self) -> Counters:
         """What each component has done. At most half a second old, and exact once drained."""
-        return Counters(self._ask("counters"))
+        return self._ask("counters")
 
     def logs(self, after: float = 0.0) -> list[LogEntry]:
         """The latest output of the tasks and notices of the engine, if their `time` is later."""

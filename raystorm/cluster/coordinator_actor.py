@@ -23,6 +23,7 @@ from raystorm.cluster.host import RayHost, actor_class, in_group
 from raystorm.cluster.recent_logs import Channel, Journal, LogEntry
 from raystorm.cluster.task_actor import tune_process
 from raystorm.engine.coordinator import Coordinator
+from raystorm.engine.counters import Counters
 from raystorm.engine.host import Handle
 from raystorm.engine.messages import (
     Death,
@@ -224,10 +225,8 @@ class CoordinatorActor:
         )
 
     @in_group("control")
-    def counters(self) -> dict[TaskId, Counter[str]]:
-        counters: dict[TaskId, Counter[str]] = self._on_loop(Coordinator.counters)
-        if restarts := self._host.job_spec.restarts:
-            counters.setdefault(COORDINATOR, Counter())["restarts"] = restarts
+    def counters(self) -> Counters:
+        counters: Counters = self._on_loop(Coordinator.counters)
         return counters
 
     @in_group("watchers")

@@ -39,7 +39,7 @@ def of_engine(
     tracebacks: Mapping[TaskId, Description],
 ) -> Description:
     """Called on the coordinator's thread, so it does no I/O."""
-    counts, task_table = coordinator.counters(), coordinator.task_table
+    counts, task_table = coordinator.counters().tasks, coordinator.task_table
 
     def of_task(task: TaskId) -> Description:
         member = task_table.members[task]

@@ -58,8 +58,9 @@ def run(
         _connect(address)
         _check_node(chosen)
     with ExitStack() as undo:
-        graph = topology.build(space=chosen, collect=streams)
-        graph = with_changes(graph, is_durable=space is not None or embedded.joins_cluster(address))
+        on_cluster = embedded.joins_cluster(address)
+        graph = topology.build(space=chosen, collect=streams, on_cluster=on_cluster)
+        graph = with_changes(graph, is_durable=space is not None or on_cluster)
         lock = None
         if (graph.sources or graph.stateful_bolts) and (graph.is_transactional or is_lasting):
             lock = undo.enter_context(_claim(chosen, graph.name))
@@ -112,7 +113,7 @@ def submit(
     directory.connect(address)
     chosen = _lasting_space(space)
     _check_node(chosen)
-    graph = topology.build(space=chosen)
+    graph = topology.build(space=chosen, on_cluster=True)
     for name, source in graph.sources.items():
         if getattr(source, "needs_driver", False):
             raise DefinitionError(

@@ -81,7 +81,9 @@ class Running(Attached):
         self._error_raised = False
         self._inlets = {label: _Inlet() for label in graph.collected}
         self._waiters = 0
-        self._counters = Counters({task: Counter() for task in graph.tasks})
+        self._counters = Counters(
+            {task: Counter() for task in graph.tasks}, {step: Counter() for step in graph.steps}
+        )
         self._supervisor = Supervisor(job_spec, self._hear)
         self._supervisor.start()
         for source in graph.sources.values():
@@ -236,7 +238,7 @@ class Running(Attached):
 
     def _refresh_counters(self) -> None:
         with suppress(ClusterError, RayError):
-            self._counters = Counters(self._ask("counters", timeout_s=_BRIEF_S))
+            self._counters = self._ask("counters", timeout_s=_BRIEF_S)
 
     def _coordinator(self) -> Handle:
         if self._status in OVER:

@@ -21,6 +21,7 @@ from typing import Any
 
 from raystorm.engine.acking.ack_buffer import AckBuffer
 from raystorm.engine.acking.acker import Acker
+from raystorm.engine.counters import Counters
 from raystorm.engine.host import NEVER, CoordinatorHost, Handle
 from raystorm.engine.messages import (
     OVER,
@@ -53,7 +54,7 @@ from raystorm.engine.task_table import TaskTable
 from raystorm.engine.transactions.coordinator import Transactions
 from raystorm.engine.transport.inbox import Inbox
 from raystorm.engine.transport.links import GapError, Transport
-from raystorm.engine.transport.throughput import NO_WORK
+from raystorm.engine.transport.throughput import Stopwatch
 from raystorm.errors import RaystormError, TopologyError
 from raystorm.topology.graph import COORDINATOR, Graph, Rebalance, TaskId
 
@@ -78,8 +79,9 @@ class Coordinator:
         """`restarts` counts the coordinators before this one, whose tasks died with them."""
         self._host = host
         self._graph = graph
+        self._restarts = restarts
         self._transport = Transport(host, COORDINATOR, 0)
-        self._inbox = Inbox(graph, COORDINATOR.component, self._transport)
+        self._inbox = self._new_inbox()
         self._ack_buffer = AckBuffer(host.seed)
         self._acker = Acker()
         self._outputs = 0
@@ -166,7 +168,7 @@ class Coordinator:
             self.set_active(False)
             self._set_status(Status.STOPPING)
 
-    def counters(self) -> dict[TaskId, Counter[str]]:
+    def counters(self) -> Counters:
         counters = {
             task: Counter({**member.counts, **member.gauges})
             for task, member in self.task_table.members.items()
@@ -175,7 +177,9 @@ class Coordinator:
             counters[COORDINATOR] = Counter(
                 commits=own.commits, txid=own.committed_txid, outages=own.outages
             )
-        return counters
+        if self._restarts:
+            counters.setdefault(COORDINATOR, Counter())["restarts"] = self._restarts
+        return Counters(counters, self.task_table.step_counts)
 
     def handle_of(self, function: str) -> Handle | None:
         """The task that takes a DRPC function's calls, once every task is ready."""
@@ -215,6 +219,9 @@ class Coordinator:
         """Changes whenever work is completed."""
         return self.transactions.commits if self.transactions else self._acker.completed
 
+    def _new_inbox(self) -> Inbox:
+        return Inbox(self._graph, COORDINATOR.component, self._transport, Stopwatch(self._host.now))
+
     def _announce_activity(self) -> None:
         if self.is_connected:
             self._orders += 1
@@ -246,7 +253,7 @@ class Coordinator:
         if self.transactions is None:
             self._inbox.resize(graph)
             return
-        self._inbox = Inbox(graph, COORDINATOR.component, self._transport)
+        self._inbox = self._new_inbox()
         self.transactions.set_roles(graph, graph.code[COORDINATOR.component].roles)
 
     def _tend_transactions(self) -> float:
@@ -268,8 +275,7 @@ class Coordinator:
             case Data() | EndMarker():
                 self._inbox.add(sender, message)
             case Counts():
-                member.counts.update(message.added)
-                member.gauges.update(message.gauges)
+                self.task_table.count(sender, message)
             case Ready():
                 member.ready_epoch, member.location = message.epoch, message.location
                 member.ready_incarnation = member.incarnation
@@ -318,7 +324,8 @@ class Coordinator:
             else:
                 self._host.publish(Output(label, [message.payload]))
                 self._outputs += 1
-            self._inbox.measure(message.channel, message.rows, NO_WORK)
+            self._inbox.start_timing(message.channel, message.rows)
+            self._inbox.stop_timing(lambda _: True)
             self._ack_buffer.close_edge(message.tag, message.edge_id)
         if self._ack_buffer:
             self._receipts.append((self._outputs, self._ack_buffer.report()))

@@ -3,19 +3,25 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from raystorm.topology.graph import TaskId
+from raystorm.topology.graph import COORDINATOR, TaskId
 from raystorm.topology.naming import look_up
 
 
 class Counters(Mapping[str, Counter[str]]):
-    """Totals by component, as in `counters["split"]["emitted"]`. A missing count is 0."""
+    """Totals by component or Trident step, as in `counters["split"]["emitted"]`.
 
-    def __init__(self, tasks: Mapping[TaskId, Counter[str]]) -> None:
-        #: The same counts for each task, by (component, index).
+    A missing count is 0.
+    """
+
+    def __init__(
+        self, tasks: Mapping[TaskId, Counter[str]], steps: Mapping[str, Counter[str]] | None = None
+    ) -> None:
+        #: The counts of each task, by (component, index). A Trident task runs several steps.
         self.tasks = dict(tasks)
+        counted = [(t.component, c) for t, c in tasks.items() if not steps or t == COORDINATOR]
         self._totals: dict[str, Counter[str]] = {}
-        for task, counts in tasks.items():
-            total = self._totals.setdefault(task.component, Counter())
+        for name, counts in (*(steps or {}).items(), *counted):
+            total = self._totals.setdefault(name, Counter())
             total.update(counts)
             total.update({"failed": n} if (n := _failed(counts)) else {})
 

@@ -68,6 +68,8 @@ class Credit(Message):
     window_rows: int
     #: What the window would be if speed alone decided it. The sender sizes its own by this.
     fitting_rows: int
+    #: On a shuffle within a stage: the receiver has a backlog, so the sender should keep its rows.
+    is_behind: bool = False
 
 
 # From the coordinator
@@ -192,6 +194,8 @@ class BarrierPassed(Message):
 class Counts(Message):
     added: Mapping[str, float]
     gauges: Mapping[str, float]
+    #: In Trident, what each step has added.
+    steps: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
 """The part of a task that differs by kind: a spout, a bolt or a Trident stage."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -61,13 +61,24 @@ class TaskContext:
     #: The shortest timeout of the batch code that the task runs, or 0 if it runs none.
     batch_timeout_s: float
     gauges: dict[str, float] = field(default_factory=dict)
-    #: Since the last report: the time from emit to ack, summed over a spout's trees.
-    complete_s: float = 0.0
+    #: Sums of time since the last report: `busy_s`, and for a spout `complete_s`, from emit to ack.
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    #: In Trident, the `counts` and `seconds` of each step.
+    step_counts: dict[str, Counter[str]] = field(default_factory=dict)
+    step_seconds: dict[str, defaultdict[str, float]] = field(default_factory=dict)
     _quiet_until: float = -NEVER
 
     @property
     def component(self) -> Component:
         return self.graph.components[self.task_id.component]
+
+    def for_step(self, name: str) -> "TaskContext":
+        """The same task as one of its steps sees it, with counters of that step's own."""
+        counts = self.step_counts[name] = Counter()
+        seconds = self.step_seconds[name] = defaultdict(float)
+        steps = {s: len(c.tasks) for c in self.graph.components.values() for s in c.steps}
+        context = replace(self.context, component=name, task_counts=steps, _counts=counts)
+        return replace(self, context=context, counts=counts, seconds=seconds)
 
     def emit(
         self, stream: str, batch: pa.RecordBatch, tag: Tag, tasks: Indices | None = None
@@ -103,6 +114,11 @@ class Operator:
 
     def can_take(self, channel: int) -> bool:
         """Whether to be given the next message waiting on this channel."""
+        return False
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether input from outside the topology is waiting for it."""
         return False
 
     def on_data(self, channel: int, given: Input, edge_id: int) -> None:

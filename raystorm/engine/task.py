@@ -10,11 +10,11 @@ from raystorm.data.rows import Origin
 from raystorm.engine.acking.ack_buffer import AckBuffer
 from raystorm.engine.acking.bolt import BoltOperator
 from raystorm.engine.acking.spout import SpoutOperator
+from raystorm.engine.count_reporter import CountReporter
 from raystorm.engine.drpc.protocol import Answers, Request
 from raystorm.engine.host import NEVER, Handle, Host
 from raystorm.engine.messages import (
     Broken,
-    Counts,
     Credit,
     Data,
     EndMarker,
@@ -32,7 +32,7 @@ from raystorm.engine.transport.coalescing import join
 from raystorm.engine.transport.inbox import Inbox
 from raystorm.engine.transport.links import GapError, Transport
 from raystorm.engine.transport.router import Router
-from raystorm.engine.transport.throughput import Lap, Stopwatch
+from raystorm.engine.transport.throughput import Stopwatch
 from raystorm.engine.user_code.failures import BrokenTaskError, fatal_error
 from raystorm.topology.components import BatchBolt, Bolt
 from raystorm.topology.context import Context
@@ -44,6 +44,8 @@ _COUNTS_INTERVAL_S = 0.5
 # Output is sent at least this often while input keeps coming.
 _STEP_S = 0.02
 _STEP_BYTES = 2 << 20
+# A task counts as behind for this long after it last was, so that its siblings hear of few changes.
+_BEHIND_S = 0.05
 
 
 class Task:
@@ -74,7 +76,10 @@ class Task:
             _counts=counts,
         )
         router = Router(graph, task_id, transport, ack_buffer)
-        stopwatch, timeout_s = Stopwatch(host.now, router), _batch_timeout_s(graph, task_id, code)
+        stopwatch, timeout_s = (
+            Stopwatch(host.now, router.tally),
+            _batch_timeout_s(graph, task_id, code),
+        )
         self.task = TaskContext(
             host,
             graph,
@@ -87,14 +92,12 @@ class Task:
             stopwatch,
             timeout_s,
         )
-        self._inbox = Inbox(graph, task_id.component, transport, timeout_s)
+        self._inbox = Inbox(graph, task_id.component, transport, stopwatch, timeout_s)
         self._operator = Operator()
         self._started = self._halted = False
         self._acks_due = self._counts_due = -NEVER
-        self._busy_s = 0.0
-        self._reported: tuple[Counter[str], dict[str, float]] = Counter(), {}
-        #: For each channel with work under way: its rows, timed from when the first was taken.
-        self._timing: dict[int, tuple[int, Lap]] = {}
+        self._reporter = CountReporter(self.task)
+        self._behind_until = -NEVER
 
     def receive(self, envelope: Envelope) -> None:
         if self._halted:
@@ -174,27 +177,36 @@ class Task:
         started, stopwatch = now(), self.task.stopwatch
         stopwatch.resume()
         router.flush()
+        self._inbox.stop_timing(operator.can_take)
         due = operator.poll()
         while now() < started + _STEP_S and router.fresh_bytes < _STEP_BYTES:
             taken = self._inbox.take(operator.can_take)
             if taken is None:
                 break
             self._process(*taken)
+            self._inbox.stop_timing(operator.can_take)
             due = operator.poll()
         else:
             due = started
-        was_blocked = router.is_blocked()
+        was_blocked = router.blocked_streams
         router.flush()
-        if router.is_blocked() != was_blocked:
+        if router.blocked_streams != was_blocked:
             due = started
-        for channel in list(filter(operator.can_take, self._timing)):
-            rows, lap = self._timing.pop(channel)
-            self._inbox.measure(channel, rows, stopwatch.read(lap))
-        self._inbox.widen()
+        self._inbox.stop_timing(operator.can_take)
+        due = min(due, self._advertise())
         if router.is_blocked():
             stopwatch.pause()
-        self._busy_s += now() - started
+        self.task.seconds["busy_s"] += now() - started
         return due
+
+    def _advertise(self) -> float:
+        """Tell the senders what this task can take, and say when that will change by itself."""
+        now = self._host.now()
+        is_behind = self._operator.is_behind or self._inbox.has_backlog
+        if is_behind:
+            self._behind_until = now + _BEHIND_S * self._host.patience
+        self._inbox.advertise(is_behind=is_behind or now < self._behind_until)
+        return self._behind_until if now < self._behind_until else NEVER
 
     def _process(self, sender: TaskId, message: Data | EndMarker) -> None:
         if isinstance(message, EndMarker):
@@ -206,9 +218,8 @@ class Task:
         self.task.transport.flush()
         self.task.stopwatch.resume()
         channel, edge = message.channel, self.task.graph.edges[message.channel]
-        rows, lap = self._timing.get(channel) or (0, self.task.stopwatch.start())
+        self._inbox.start_timing(channel, sum(data.rows for data in messages))
         batch, tag, edge_id = self._unpack(messages, edge.schema.arrow)
-        self._timing[channel] = rows + batch.num_rows, lap
         origin = Origin(*(edge.stands_for or (edge.source, edge.stream)), sender.number)
         self._operator.on_data(channel, Input(batch, edge.schema, tag, origin), edge_id)
 
@@ -233,16 +244,13 @@ class Task:
         elif ack_buffer:
             return self._acks_due
         task.gauges["queued"] = self._inbox.queued_rows
-        counts, gauges = current = task.counts.copy(), dict(task.gauges)
-        changed = current != self._reported
-        if changed and (riding or now >= self._counts_due):
-            added = {**(counts - self._reported[0]), "busy_s": self._busy_s}
-            if task.complete_s:
-                added["complete_s"], task.complete_s = task.complete_s, 0.0
-            transport.add_first(COORDINATOR, Counts(added, gauges))
-            self._reported, self._busy_s, changed = current, 0.0, False
-            self._counts_due = now + _COUNTS_INTERVAL_S * self._host.patience
-        return self._counts_due if changed else NEVER
+        if not self._reporter.has_changes:
+            return NEVER
+        if not riding and now < self._counts_due:
+            return self._counts_due
+        transport.add_first(COORDINATOR, self._reporter.report())
+        self._counts_due = now + _COUNTS_INTERVAL_S * self._host.patience
+        return NEVER
 
     def _halt_on(self, error: Exception) -> None:
         if isinstance(error, BrokenTaskError):
@@ -254,7 +262,7 @@ class Task:
     def _halt(self, why: Fatal | Broken) -> None:
         """Do nothing more. Above all, ack nothing of the work that was cut short."""
         self._halted = True
-        self.task.transport.add(COORDINATOR, Counts(self.task.counts - self._reported[0], {}))
+        self.task.transport.add(COORDINATOR, self._reporter.report())
         self.task.transport.add(COORDINATOR, why)
 
 

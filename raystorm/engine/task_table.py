@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from raystorm.engine.host import NEVER, CoordinatorHost
-from raystorm.engine.messages import Death, Peer, RoutingTable, SpoutState
+from raystorm.engine.messages import Counts, Death, Peer, RoutingTable, SpoutState
 from raystorm.engine.transport.links import Transport
 from raystorm.engine.user_code.crashes import CrashRecord
 from raystorm.engine.user_code.failures import back_off_s
@@ -18,6 +18,8 @@ _DEATHS_BEFORE_TRACING = 3
 # Where nothing is tracked, a long life is the only sign of health.
 _HEALTHY_LIFE_S = 120.0
 _LONGEST_BACK_OFF_S = 30.0
+# A task has figures of its own for these, which are not the sums of its steps'.
+_NOT_ADDITIVE = {"executed", "emitted", "busy_s"}
 
 
 @dataclass
@@ -49,6 +51,8 @@ class TaskTable:
         #: The last incarnation of each task that a rebalance closed, in case it comes back.
         self._departed: dict[TaskId, int] = {}
         self._crashes: dict[str, CrashRecord] = defaultdict(CrashRecord)
+        #: In Trident, the totals of each step. They outlast its tasks, which a rebalance regroups.
+        self.step_counts = defaultdict(Counter, {step: Counter[str]() for step in graph.steps})
         self.epoch = 0
         #: Whether to go on replacing a task however often it dies.
         self.persists = False
@@ -67,6 +71,14 @@ class TaskTable:
     def is_current(self, task: TaskId, incarnation: int) -> bool:
         member = self.members.get(task)
         return bool(member and member.incarnation == incarnation and member.launch_at == NEVER)
+
+    def count(self, task: TaskId, counts: Counts) -> None:
+        member = self.members[task]
+        member.counts.update(counts.added)
+        member.gauges.update(counts.gauges)
+        for step, added in counts.steps.items():
+            self.step_counts[step].update(added)
+            member.counts.update({name: added[name] for name in added.keys() - _NOT_ADDITIVE})
 
     def launch_due(self, progress: int) -> list[TaskId]:
         """Start the tasks that are missing, and send everyone the new routing table."""
@@ -124,6 +136,8 @@ class TaskTable:
         delay_s = back_off_s(deaths, longest_s=_LONGEST_BACK_OFF_S) if deaths > 1 else 0.0
         member.launch_at, member.last_death, member.state = now + delay_s, str(death), None
         member.counts["restarts"] += 1
+        if task.component in self.step_counts:
+            self.step_counts[task.component]["restarts"] += 1
         if deaths < _MAX_FRUITLESS_DEATHS or self.persists:
             return None
         return TopologyError(

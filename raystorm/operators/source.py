@@ -10,11 +10,11 @@ from raystorm.data.schema import Schema
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Message
 from raystorm.engine.sources.activity import Activity, PartitionEvent
+from raystorm.engine.sources.pacer import Pacer
 from raystorm.engine.sources.partitions import own_partitions
 from raystorm.engine.sources.read_ahead import ReadAhead, SpoutBatch
 from raystorm.engine.sources.reader_thread import BLOCKED_S
 from raystorm.engine.transactions.protocol import Begin, Committed, Open, Range, Transaction
-from raystorm.engine.transport.throughput import Lap, ThroughputEstimate
 from raystorm.operators.base import Step, StepContext
 from raystorm.operators.batch_spout import BatchSpout
 from raystorm.operators.partition_clocks import PartitionClocks
@@ -28,13 +28,8 @@ from raystorm.operators.source_threads import (
 from raystorm.topology.settings import Options
 from raystorm.topology.sources import Source
 
-# A read is sized to keep the stage busy for about this long, so that a seal never waits longer.
-_BATCH_S = 0.2
-_FIRST_BATCH_ROWS = 16
-_MAX_BATCH_ROWS = 1 << 20
 _JOINED_BYTES = 1 << 20
-# A trickle is gathered for this long, and a reader that is silent for this long has caught up.
-_LINGER_S = 0.004
+# A reader that is silent for this long has caught up.
 _PATIENCE_S = 0.1
 _LOOK_AGAIN_S = 60.0
 
@@ -59,9 +54,8 @@ class Read(Step):
         self._items: deque[SpoutBatch | Signal | PartitionEvent] = deque()
         self.clocks: PartitionClocks | None = None
         self._activity: Activity | None = None
-        self._batch_rows = _FIRST_BATCH_ROWS
-        self._timing: tuple[int, Lap] | None = None
-        self._speed = ThroughputEstimate(_FIRST_BATCH_ROWS, context.task.batch_timeout_s)
+        self._pacer = Pacer(context.task)
+        self._batch_rows = self._pacer.batch_rows
         self._reads_freely = self._read_in_full = False
         self._transaction: Transaction | None = None
         #: What the feeder was told since the last `Begin`, until it has acted on that.
@@ -70,12 +64,12 @@ class Read(Step):
         self.ranges: dict[str, Range] = {}
         self.jobs = 0
         self.has_ended = False
-        self._behind_until = self._next_push = self._rests_until = -NEVER
+        self._behind_until = -NEVER
 
     @property
     def is_behind(self) -> bool:
         """Whether its last read was a full one. A reader that then blocks has caught up too."""
-        return self.context.task.host.now() < self._behind_until or self._timing is not None
+        return self.context.task.host.now() < self._behind_until or self._pacer.is_timing
 
     @property
     def is_full(self) -> bool:
@@ -120,10 +114,9 @@ class Read(Step):
         if not self._may_push():
             return NEVER
         now = context.task.host.now()
-        if now < self._next_push and read_ahead.items and read_ahead.room:
-            return self._next_push
-        if now < self._rests_until:
-            return self._rests_until
+        due = self._pacer.due(is_full=self.is_behind or not read_ahead.room)
+        if now < due and (self._items or read_ahead.items):
+            return due
         if not self._items:
             self._items += read_ahead.take(NEVER)[0]
         taken = self._take_items()
@@ -133,16 +126,15 @@ class Read(Step):
             return self._behind_until if now < self._behind_until else NEVER
         assert self._transaction is not None
         batch = batches.concat([part.select(context.schema.names) for part in taken])
-        self._timing = len(batch), context.task.stopwatch.start()
+        self._pacer.start(len(batch), batch.nbytes)
         context.task.note_read(context.name, batch)
         context.emit(self._transaction, batch)
         if self.clocks:
             self.clocks.current = None
         context.task.router.flush()
         self._measure()
-        now, host = context.task.host.now(), context.task.host
+        now = context.task.host.now()
         self._behind_until = now + _PATIENCE_S if self._read_in_full else -NEVER
-        self._next_push = now + (0 if self.is_behind else _LINGER_S * host.patience)
         return now
 
     def close(self) -> None:
@@ -215,14 +207,9 @@ class Read(Step):
 
     def _measure(self) -> None:
         """Time a push until the stage could take another."""
-        task = self.context.task
-        if self._timing is not None and self.context.stage.is_open(self.context.name):
-            (rows, lap), self._timing = self._timing, None
-            work = task.stopwatch.read(lap)
-            self._speed.record(rows, work)
-            self._rests_until = task.host.now() + work.rest_s * task.host.patience
-        fitting = max(self._speed.rows_in(_BATCH_S, calls=1), 1)
-        self._batch_rows = min(fitting, self._speed.trusted_rows, _MAX_BATCH_ROWS)
+        if self._pacer.is_timing and self.context.stage.is_open(self.context.name):
+            self._pacer.stop()
+        self._batch_rows = self._pacer.batch_rows
 
     def _begin(self, begin: Begin) -> None:
         self._read_ahead.allowance = 0

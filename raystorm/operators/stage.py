@@ -1,12 +1,10 @@
-"""The operator that runs a stage: the steps between repartitions, fused into one task."""
+"""The operator that runs a stage: the steps that share a set of tasks."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from raystorm.data.schema import Schema
@@ -29,6 +27,7 @@ from raystorm.engine.user_code.failures import fatal_error, summary, user_traceb
 from raystorm.errors import InputError, TopologyError, TransientError
 from raystorm.operators.apply import Apply
 from raystorm.operators.base import RowError, Step, StepContext
+from raystorm.operators.exchange import Exchange, direct_tasks
 from raystorm.operators.scopes import CALL, Calls, Scope
 from raystorm.operators.source import Read
 from raystorm.operators.source_reports import SourceReports
@@ -39,6 +38,8 @@ from raystorm.topology.settings import Options
 
 # A transaction is sealed early once one task holds this much of it.
 _FULL_BYTES = 48 << 20
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ class Placed:
     function: str | None
     #: It writes state or follows a step that does, and so finishes only during the commit.
     runs_at_commit: bool
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """Its `streams`, and the one on which an exchange itself sends its siblings their rows."""
+        return (self.step.receiver,) if isinstance(self.step, Exchange) else self.streams
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class StageCode:
 
 @dataclass(slots=True)
 class CallsFailed(Message):
-    """Sent ahead of a scope's marks, so that no call is answered with rows missing."""
+    """Sent ahead of a scope's end markers, so that no call is answered with rows missing."""
 
     scope: Calls
     errors: dict[int, str | None]
@@ -113,19 +119,27 @@ class Stage(Operator):
             self._members.setdefault(placed.function, set()).add(placed.name)
             below = [self._reach[reader] for reader, _ in placed.readers]
             steps = {id(step): step for reached, _ in below for step in reached}
-            streams = set(placed.streams).union(*(streams for _, streams in below))
+            streams = set(placed.channels).union(*(streams for _, streams in below))
             self._reach[placed.name] = [placed.step, *steps.values()], streams
         self._early = {n for n in self._members.get(None, ()) if not self._placed[n].runs_at_commit}
         reads = {p.name: p.step for p in code.steps if isinstance(p.step, Read)}
+        self._reads = list(reads.values())
         self._sources = SourceReports(task, reads)
+        self._contexts = {name: task.for_step(name) for name in self._placed}
+        #: The step that is being charged for the task's time, and since when.
+        self._running: str | None = None
+        self._running_since = 0.0
 
     def start(self) -> None:
-        task = self._task
-        task_counts = dict.fromkeys(self._placed, task.context.task_count)
         for name, placed in self._placed.items():
-            counts = {**task.context.task_counts, **task_counts}
-            context = dataclasses.replace(task.context, component=name, task_counts=counts)
-            placed.step.open(StepContext(name, task, context, self, placed.inputs, placed.schema))
+            task = self._contexts[name]
+            placed.step.open(
+                StepContext(name, task, task.context, self, placed.inputs, placed.schema)
+            )
+
+    @property
+    def is_behind(self) -> bool:
+        return any(read.is_behind for read in self._reads)
 
     def can_take(self, channel: int) -> bool:
         return self.is_open(self._entrances[channel])
@@ -171,7 +185,9 @@ class Stage(Operator):
                 step.close()
         due = NEVER
         if not self._closed:
-            due = min([step.poll() for step in self._steps])
+            due = min(
+                [self._timed(name, placed.step.poll) for name, placed in self._placed.items()]
+            )
             due = min(due, self._sources.poll())
         if barrier is None:
             return due
@@ -203,12 +219,9 @@ class Stage(Operator):
 
     def push_from(self, step: str, scope: Scope, batch: pa.RecordBatch) -> None:
         placed, task = self._placed[step], self._task
+        self._contexts[step].counts["emitted"] += len(batch)
         for stream in placed.streams:
-            tasks = None
-            if task_count := task.router.direct_task_count(stream):
-                turn = scope.txid if isinstance(scope, Transaction) else scope.number
-                tasks = np.full(len(batch), turn % task_count)
-            task.emit(stream, batch, scope, tasks)
+            task.emit(stream, batch, scope, direct_tasks(task.router, stream, scope, len(batch)))
         for reader, port in placed.readers:
             self._push(reader, scope, port, batch)
 
@@ -217,7 +230,7 @@ class Stage(Operator):
             return
         placed, progress = self._placed[step], self._of(scope)
         progress.finished.add(step)
-        for stream in placed.streams:
+        for stream in placed.channels:
             if progress.errors and isinstance(scope, Calls):
                 self._warn_downstream(stream, CallsFailed(scope, dict(progress.errors)))
             self._task.router.mark(stream, scope)
@@ -250,7 +263,7 @@ class Stage(Operator):
             text = f"{step!r} raised {summary(error)}"
             text += "" if isinstance(error, InputError) else f"\n{user_traceback(error)}"
             self._note_errors(scope, dict.fromkeys(calls, text if len(calls) == 1 else None))
-            self._task.counts["failed.error"] += len(calls) == 1
+            self._contexts[step].counts["failed.error"] += len(calls) == 1
             return
         outages: tuple[type[BaseException], ...] = (
             TransientError,
@@ -261,7 +274,7 @@ class Stage(Operator):
         if not isinstance(error, outages):
             self._task.host.saw_error(error)
             fatal = fatal_error(f"step {step!r} kept failing:", step, error, row)
-        self._task.counts["errors" if fatal else "outages"] += 1
+        self._contexts[step].counts["errors" if fatal else "outages"] += 1
         self._task.tell_coordinator(Retry(scope, f"{step!r} raised {summary(error)}", fatal))
         self._attempt = scope.attempt + 1
 
@@ -272,6 +285,7 @@ class Stage(Operator):
         return self._progress.get(scope) or self._progress.setdefault(scope, _Progress())
 
     def _push(self, name: str, scope: Scope, port: int, batch: pa.RecordBatch) -> None:
+        self._contexts[name].counts["executed"] += len(batch)
         self._guarded(name, scope, batch, lambda: self.step(name).push(scope, port, batch))
 
     def _input_done(self, name: str, scope: Scope) -> None:
@@ -296,13 +310,28 @@ class Stage(Operator):
     ) -> bool:
         try:
             if not self.is_stale(scope):
-                action()
+                self._timed(name, action)
         except TopologyError:
             raise
         except Exception as error:
             self.fail(name, scope, rows, error)
             return False
         return True
+
+    def _timed(self, name: str, action: Callable[[], Result]) -> Result:
+        """Steps call each other, and each is charged only for its own time."""
+        caller = self._switch_to(name)
+        try:
+            return action()
+        finally:
+            self._switch_to(caller)
+
+    def _switch_to(self, name: str | None) -> str | None:
+        before, now = self._running, self._task.host.now()
+        if before is not None:
+            self._contexts[before].seconds["busy_s"] += now - self._running_since
+        self._running, self._running_since = name, now
+        return before
 
     def _note_errors(self, scope: Scope, errors: Mapping[int, str | None]) -> None:
         known = self._of(scope).errors
@@ -312,7 +341,8 @@ class Stage(Operator):
         graph = self._task.graph
         for edge in graph.outputs_of(self._task.task_id.component).values():
             for task_id in graph.tasks_of(edge.target) if edge.stream == stream else ():
-                self._task.transport.add(task_id, message)
+                if task_id != self._task.task_id:
+                    self._task.transport.add(task_id, message)
 
     def _drop_stale(self) -> None:
         for scopes in (self._progress, *(step.scopes for step in self._steps)):

@@ -3,21 +3,21 @@
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raystorm.data.schema import Schema
-from raystorm.errors import DefinitionError
 from raystorm.operators.aggregate import Combine, Folding
 from raystorm.operators.apply import Apply
 from raystorm.operators.base import Step
+from raystorm.operators.exchange import Exchange
 from raystorm.operators.persist import Persisting
 from raystorm.operators.reshape import Repartition
 from raystorm.operators.scopes import CALL
 from raystorm.operators.stage import Placed, StageCode
+from raystorm.plan.fusion import fuse
 from raystorm.plan.logical import Node, Nodes
 from raystorm.topology.graph import COORDINATOR, Component, Edge
 from raystorm.topology.groupings import Global
-from raystorm.topology.settings import Options
 
 
 @dataclass(frozen=True)
@@ -34,25 +34,52 @@ def plan(
     collected: Collection[str],
     default_parallelism: int,
     overrides: Sequence[tuple[str, int]] = (),
+    *,
+    on_cluster: bool = False,
 ) -> Plan:
-    """Each override gives the tasks of a step's stage. A later one wins."""
+    """Each override gives the tasks of a step, and of all between its repartitions."""
+    stages = fuse(nodes, default_parallelism, overrides, on_cluster=on_cluster)
+    stage_of = {name: stage.name for stage in stages for name in stage.steps}
+    options = {stage.name: stage.options for stage in stages}
+    moving = [
+        name
+        for name, node in nodes.items()
+        if isinstance(node.step, Repartition)
+        and (stage_of[name] != stage_of[node.inputs[0]] or options[stage_of[name]].parallelism > 1)
+    ]
+    nodes, stage_of = _with_exchanges(nodes, moving, stage_of)
     schemas = _prune(nodes, collected)
-    stages, remote = _fuse(nodes, default_parallelism, overrides)
-    stage_of = {name: stage for stage, (names, _) in stages.items() for name in names}
-    edges = [_edge(nodes[name], nodes, schemas, stage_of) for name in remote]
+    edges = [_edge(nodes[name], nodes, schemas, stage_of) for name in moving]
     edges += [
         Edge(stage_of[name], _outlet(name), COORDINATOR.component, Global(), schemas[name], name)
         for name in collected
     ]
-    placed = _place(nodes, schemas, dict(zip(remote, edges, strict=False)), collected)
+    placed = _place(nodes, schemas, dict(zip(moving, edges, strict=False)), collected)
     components, code = {}, {}
-    for stage, (names, parallelism) in stages.items():
+    for stage in options:
+        names = tuple(name for name in nodes if stage_of[name] == stage)
         streams = {edge.stream: edge.schema for edge in edges if edge.source == stage}
-        entrances = {channel: name for channel, name in enumerate(remote) if name in names}
-        options = _stage_options([nodes[name] for name in names], parallelism)
-        components[stage] = Component(stage, options, streams, steps=tuple(names))
+        entrances = {channel: name for channel, name in enumerate(moving) if name in names}
+        components[stage] = Component(stage, options[stage], streams, steps=names)
         code[stage] = StageCode(tuple(placed[name] for name in names), entrances)
     return Plan(components, tuple(edges), code, stage_of)
+
+
+def _with_exchanges(
+    nodes: Nodes, moving: Collection[str], stage_of: Mapping[str, str]
+) -> tuple[Nodes, dict[str, str]]:
+    """Put an exchange before each repartition that moves rows within a stage."""
+    rewritten, stages = Nodes(), dict(stage_of)
+    for name, node in nodes.items():
+        if name in moving and stage_of[name] == stage_of[node.inputs[0]]:
+            assert isinstance(node.step, Repartition)
+            step = Exchange(node.step.grouping, name)
+            sender = rewritten.add(replace(node, name=f"{name} exchange", step=step), rename=True)
+            stages[sender] = stage_of[name]
+            rewritten[name] = replace(node, inputs=(sender,))
+        else:
+            rewritten[name] = node
+    return rewritten, stages
 
 
 def _prune(nodes: Nodes, collected: Collection[str]) -> dict[str, Schema]:
@@ -71,85 +98,6 @@ def _only(schema: Schema, names: Collection[str]) -> Schema:
     return schema.select(name for name in schema.names if name in names)
 
 
-def _fuse(
-    nodes: Nodes, default: int, overrides: Sequence[tuple[str, int]]
-) -> tuple[dict[str, tuple[list[str], int]], list[str]]:
-    """The nodes and parallelism of each stage, and the repartitions that really move rows."""
-    together = {name: [name] for name in nodes}
-
-    def unite(one: str, other: str) -> None:
-        if together[one] is not together[other]:
-            united = [name for name in nodes if name in together[one] or name in together[other]]
-            together.update(dict.fromkeys(united, united))
-
-    for node in nodes.values():
-        neighbours = () if isinstance(node.step, Repartition) else node.inputs
-        for name in filter(None, (*neighbours, node.beside)):
-            unite(node.name, name)
-    tasks = {n: _parallelism([nodes[m] for m in together[n]], default) for n in nodes}
-    for name, count in overrides:
-        if count != tasks[name] and any(nodes[other].fixed for other in together[name]):
-            raise DefinitionError(f"the stage of {name!r} needs exactly {tasks[name]} task(s)")
-        tasks.update(dict.fromkeys(together[name], count))
-    needs = {n: _stage_options([nodes[m] for m in together[n]], 1).demand for n in nodes}
-    remote = []
-    for node in nodes.values():
-        if isinstance(node.step, Repartition):
-            ends = node.name, node.inputs[0]
-            if all(tasks[end] == 1 and not needs[end] for end in ends):
-                unite(node.name, node.inputs[0])
-            else:
-                remote.append(node.name)
-    stages = {_stage_name(names, nodes): (names, tasks[names[0]]) for names in together.values()}
-    return stages, remote
-
-
-def _parallelism(nodes: list[Node], default: int) -> int:
-    hinted = max(nodes, key=lambda node: node.hint or 0)
-    fixed = next((node for node in nodes if node.fixed), None)
-    if fixed is None or fixed.fixed is None:
-        return hinted.hint or (default if any(node.function is None for node in nodes) else 1)
-    for node in nodes:
-        if (node.fixed or fixed.fixed) != fixed.fixed or (node.hint or 0) > fixed.fixed:
-            raise DefinitionError(
-                f"{node.name!r} asks for {node.fixed or node.hint} task(s), but runs in one stage "
-                f"with {fixed.name!r}, which needs exactly {fixed.fixed}; put a shuffle() or "
-                "partition_by() between them"
-            )
-    return fixed.fixed
-
-
-def _stage_options(nodes: list[Node], parallelism: int) -> Options:
-    """Its steps take turns in one process, so it needs the most that any of them does."""
-    asked = [options for node in nodes if (options := getattr(node.step, "options", None))]
-    demand: dict[str, float] = {}
-    for options in asked:
-        demand |= {name: max(n, demand.get(name, 0)) for name, n in options.demand.items()}
-    return Options(
-        parallelism=parallelism,
-        num_cpus=demand.pop("CPU", None),
-        num_gpus=demand.pop("GPU", None),
-        custom_resources=demand,
-        on_driver_node=any(_needs_driver_node(node.step) for node in nodes),
-    )
-
-
-def _needs_driver_node(step: Step) -> bool:
-    """Its options say so or, if it has none, the state, lookup or sink that it holds."""
-    deciders = [step.options] if hasattr(step, "options") else vars(step).values()
-    return any(getattr(each, "on_driver_node", False) for each in deciders)
-
-
-def _stage_name(names: list[str], nodes: Nodes) -> str:
-    """That of its first source or function, or state, or else step."""
-
-    def rank(name: str) -> tuple[bool, ...]:
-        step = nodes[name].step
-        return bool(nodes[name].inputs), not step.commits, isinstance(step, Repartition)
-
-    return min(names, key=rank)
-
-
 def _edge(
     node: Node, nodes: Nodes, schemas: Mapping[str, Schema], stages: Mapping[str, str]
 ) -> Edge:
@@ -166,20 +114,22 @@ def _outlet(name: str) -> str:
 def _place(
     nodes: Nodes,
     schemas: Mapping[str, Schema],
-    remote: Mapping[str, Edge],
+    edges: Mapping[str, Edge],
     collected: Collection[str],
 ) -> dict[str, Placed]:
     placed: dict[str, Placed] = {}
+    remote = {name for name, edge in edges.items() if not edge.is_internal}
     for name, node in nodes.items():
         readers = [(n.name, k) for n in nodes.values() for k, i in enumerate(n.inputs) if i == name]
         local = tuple(reader for reader in readers if reader[0] not in remote)
         streams = [reader for reader, _ in readers if reader in remote]
         streams += [_outlet(name)] if name in collected else []
         followers = [nodes[reader].step for reader, _ in readers] + [None] * (name in collected)
+        arriving = [edges[name].schema] if name in edges else []
         placed[name] = Placed(
             name,
-            _tuned(node, followers, _is_combined_here(node, nodes, remote)),
-            (remote[name].schema,) if name in remote else tuple(schemas[i] for i in node.inputs),
+            _tuned(node, followers, _is_combined_here(node, nodes, edges)),
+            (*([] if name in remote else (schemas[i] for i in node.inputs)), *arriving),
             schemas[name],
             local,
             tuple(streams),
@@ -217,8 +167,10 @@ def explain(planned: Plan) -> str:
         senders = {name: planned.edges[channel].source for channel, name in code.entrances.items()}
         for placed in code.steps:
             if placed.name in senders:
-                lines.append(f"  <- {placed.step.describe()} from {senders[placed.name]!r}")
-            elif not isinstance(placed.step, Repartition):
+                sender = senders[placed.name]
+                origin = "among its tasks" if sender == stage else f"from {sender!r}"
+                lines.append(f"  <- {placed.step.describe()} {origin}")
+            elif not isinstance(placed.step, Repartition | Exchange):
                 fields = ", ".join(name for name in placed.schema.names if name != CALL)
                 lines.append(
                     f"  {placed.name}: {placed.step.describe()}" + f" -> {fields}" * bool(fields)

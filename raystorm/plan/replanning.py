@@ -22,12 +22,15 @@ class Replanner:
     outline: Nodes
     collected: Sequence[str]
     default_parallelism: int
+    on_cluster: bool
     overrides: tuple[tuple[str, int], ...] = ()
 
     @classmethod
-    def of(cls, nodes: Nodes, collected: Sequence[str], default_parallelism: int) -> Self:
+    def of(
+        cls, nodes: Nodes, collected: Sequence[str], default_parallelism: int, on_cluster: bool
+    ) -> Self:
         outline = Nodes({name: replace(node, step=Step()) for name, node in nodes.items()})
-        return cls(outline, collected, default_parallelism)
+        return cls(outline, collected, default_parallelism, on_cluster)
 
     def __call__(self, graph: Graph, tasks: Mapping[str, int]) -> Graph:
         for name in tasks:
@@ -35,7 +38,9 @@ class Replanner:
         steps = {p.name: p.step for stage in graph.components for p in graph.code[stage].steps}
         nodes = Nodes({n: replace(node, step=steps[n]) for n, node in self.outline.items()})
         overrides = (*(each for each in self.overrides if each[0] not in tasks), *tasks.items())
-        planned = planner.plan(nodes, self.collected, self.default_parallelism, overrides)
+        planned = planner.plan(
+            nodes, self.collected, self.default_parallelism, overrides, on_cluster=self.on_cluster
+        )
         sources = {name: step.source for name, step in steps.items() if isinstance(step, Read)}
         coordinator = replace(graph.code[COORDINATOR.component], roles=roles_of(planned, sources))
         stages = {

@@ -203,7 +203,7 @@ class Simulation:
         return task.code
 
     def counters(self) -> Counters:
-        return Counters(self._world.coordinator.counters())
+        return self._world.coordinator.counters()
 
     def __enter__(self) -> Self:
         return self
@@ -236,8 +236,8 @@ class Simulation:
         return [self._call(name, [call])[0] if got is None else got for call, got in outcomes]
 
     def _task(self, component: str, index: int) -> TaskId:
-        task: TaskId = look_up(self._world.graph.components, component, "component").tasks[index]
-        return task
+        graph = self._world.graph
+        return graph.tasks_of(graph.component_of(component))[index]
 
     def _recorded(self, stream: Any) -> tuple[Schema, list[pa.RecordBatch]]:
         label = getattr(stream, "label", stream)

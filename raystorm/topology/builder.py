@@ -105,6 +105,7 @@ class Topology:
         space: Space | None = None,
         collect: tuple[Any, ...] = (),
         replace: Mapping[str, Any] | None = None,
+        on_cluster: bool = False,
     ) -> Graph:
         if not any(component.is_spout for component in self._components.values()):
             raise DefinitionError(f"topology {self.name!r} has no spout; add one with .spout(...)")

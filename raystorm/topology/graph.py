@@ -62,6 +62,11 @@ class Edge:
     #: For dead letters that re-enter: the component and stream that they first came from.
     stands_for: tuple[str, str] | None = None
 
+    @property
+    def is_internal(self) -> bool:
+        """Whether it joins the tasks of one Trident stage. Each keeps its own share in memory."""
+        return self.source == self.target
+
 
 @dataclass(frozen=True)
 class Function:
@@ -101,11 +106,25 @@ class Graph:
     def tasks(self) -> list[TaskId]:
         return [task for component in self.components.values() for task in component.tasks]
 
+    @property
+    def steps(self) -> list[str]:
+        return [step for component in self.components.values() for step in component.steps]
+
     def timeout_s(self, options: Options) -> float:
         return options.timeout_s or self.settings.timeout_s
 
     def tasks_of(self, name: str) -> list[TaskId]:
         return [COORDINATOR] if name == COORDINATOR.component else self.components[name].tasks
+
+    def sender_count(self, edge: Edge) -> int:
+        """How many tasks send to each of the edge's receivers."""
+        return len(self.tasks_of(edge.source)) - edge.is_internal
+
+    def component_of(self, name: str) -> str:
+        """The component with that name or, in Trident, the stage that runs that step."""
+        owners = {n: c.name for c in self.components.values() for n in c.steps or [c.name]}
+        owner: str = look_up(owners, name, "step" if self.is_transactional else "component")
+        return owner
 
     def inputs_of(self, name: str) -> dict[int, Edge]:
         return {channel: edge for channel, edge in enumerate(self.edges) if edge.target == name}
@@ -113,7 +132,7 @@ class Graph:
     def outputs_of(self, name: str) -> dict[int, Edge]:
         return {channel: edge for channel, edge in enumerate(self.edges) if edge.source == name}
 
-    def siblings_of(self, edge: Edge) -> list[int]:
+    def ordered_with(self, edge: Edge) -> list[int]:
         """The channels, its own included, whose rows must keep their order among each other."""
         keeps_order = not self.is_transactional and edge.target != COORDINATOR.component
         return [
@@ -216,8 +235,12 @@ class Buildable(Protocol):
         space: Space | None = None,
         collect: tuple[Any, ...] = (),
         replace: Mapping[str, Any] | None = None,
+        on_cluster: bool = False,
     ) -> Graph:
-        """Check it and freeze it, with some streams collected and some code replaced by name."""
+        """Check it and freeze it, with some streams collected and some code replaced by name.
+
+        `on_cluster` says that its tasks may be on several machines.
+        """
 
     def schema_of(self, name: str) -> Schema:
         """The fields that a named component emits."""

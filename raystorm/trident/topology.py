@@ -142,11 +142,12 @@ class Topology:
         space: Space | None = None,
         collect: tuple[Any, ...] = (),
         replace: Mapping[str, Any] | None = None,
+        on_cluster: bool = False,
     ) -> Graph:
         nodes, space = self._completed(replace or {}), space or temporary_space()
         collected = list(dict.fromkeys(map(self._collectable, collect)))
         nodes = with_gates_set(nodes, collected)
-        planned = planner.plan(nodes, collected, self._parallelism)
+        planned = planner.plan(nodes, collected, self._parallelism, on_cluster=on_cluster)
         pickled(self.settings.config, "the config")
         steps = {name: node.step for name, node in nodes.items()}
         sources = {name: step.source for name, step in steps.items() if isinstance(step, Read)}
@@ -173,7 +174,7 @@ class Topology:
             survey(sources, space),
             sources,
             is_transactional=True,
-            replan=Replanner.of(nodes, collected, self._parallelism),
+            replan=Replanner.of(nodes, collected, self._parallelism, on_cluster),
             functions={
                 str(nodes[name].function): Function(
                     planned.stage_of[name],

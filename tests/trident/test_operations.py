@@ -398,12 +398,11 @@ def test_explain_shows_fusing_combining_and_dropped_fields():
     rows = app.stream([("x", 1)], name="pairs", emits=PAIRS[0])
     counts = rows.group_by("a").persistent_aggregate("counts", n=Count())
     app.drpc("get", a=str).state_query(counts, "a")
-    assert app.explain().splitlines()[:6] == [
+    assert app.explain().splitlines()[:5] == [
         "stage 'pairs', 2 tasks",
         "  pairs: read TableSource -> a",
         "  (combine): combine n -> a, n.0",
-        "stage 'counts', 2 tasks",
-        "  <- partition by a from 'pairs'",
+        "  <- partition by a among its tasks",
         "  counts: persist n in the space",
     ]
     assert "stage 'get()', 1 task" in app.explain()

@@ -107,7 +107,7 @@ class Pending:
             del self._roots[settled.root]
             self._size_bytes -= root.size_bytes
         if len(rows) and settled.cause is None:
-            self._task.complete_s += len(rows) * (self._task.host.now() - root.sent_at)
+            self._task.seconds["complete_s"] += len(rows) * (self._task.host.now() - root.sent_at)
             self._ack(root.emitted, None if len(rows) == len(unsettled) else rows)
         elif len(rows):
             self._fail(root.emitted, rows, settled)

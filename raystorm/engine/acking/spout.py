@@ -49,7 +49,7 @@ class SpoutOperator(Operator):
             lambda ids, acked: reader_thread.post(reader_thread.settle, ids, acked),
             replays=not isinstance(code, Spout),
         )
-        self._pacer = Pacer(task.graph, task.task_id.component, task.host.patience)
+        self._pacer = Pacer(task)
         self._orders = 0
         self._opened = self._suspended = self._active = self._closed = False
         self._due_barrier: Barrier | None = None
@@ -118,7 +118,7 @@ class SpoutOperator(Operator):
         last = reader_thread.ended or not self._active
         ripe = last or now >= self._pacer.due(is_full=not read_ahead.room)
         if read_ahead.items and ripe and self._pending.room > 0 and not router.is_blocked():
-            self._emit(now, last=last)
+            self._emit(last=last)
         blocked = router.is_blocked()
         wanted = min(self._pending.room, router.wanted_rows, self._pacer.batch_rows)
         had_room = read_ahead.room
@@ -132,15 +132,13 @@ class SpoutOperator(Operator):
             return min(self._pacer.due(is_full=not read_ahead.room), self._pending.next_replay)
         return self._pending.next_replay
 
-    def _emit(self, now: float, *, last: bool) -> None:
-        rows = size_bytes = 0
-        lap = self._task.stopwatch.start()
-        for emitted in self._batches(*self._reader_thread.read_ahead.take(self._pending.room)):
-            rows += emitted.batch.num_rows
-            size_bytes += emitted.batch.nbytes
+    def _emit(self, *, last: bool) -> None:
+        taken = list(self._batches(*self._reader_thread.read_ahead.take(self._pending.room)))
+        self._pacer.start(sum(len(t.batch) for t in taken), sum(t.batch.nbytes for t in taken))
+        for emitted in taken:
             self._pending.emit(emitted, last=last)
         self._task.router.flush()
-        self._pacer.sent(now, rows, size_bytes, self._task.stopwatch.read(lap).rest_s)
+        self._pacer.stop()
 
     def _batches(self, items: list[Any], all_bare: bool) -> Iterator[SpoutBatch]:
         for kind, run in [(None, items)] if all_bare else groupby(items, type):

@@ -1,10 +1,12 @@
-"""Decides when a spout sends what it has read, and how far it may read ahead.
+"""Decides when a spout or source passes on what it has read, and how much at once.
 
 An actor call costs as much as thousands of rows, so batches are paced here, once, and every later
 task forwards at once. A row that follows a quiet spell is sent without delay.
 """
 
 from raystorm.engine.host import NEVER
+from raystorm.engine.operator import TaskContext
+from raystorm.engine.transport.throughput import ThroughputEstimate
 from raystorm.topology.graph import Graph
 from raystorm.topology.groupings import Global, Shuffle
 
@@ -13,33 +15,53 @@ _LINGER_S, _LINGER_PER_CALL_S = 0.0024, 0.0008
 _LONGEST_LINGER_S = 0.025
 # At this rate the longest linger applies: throughput now matters more than a few milliseconds.
 _BUSY_ROWS_PER_S = 250_000
-_BATCH_BYTES = 4 << 20
+# A batch is sized to be this much work, so that a stop or a commit never waits longer for one.
+_BATCH_S = 0.2
+_BATCH_BYTES = 16 << 20
 _FIRST_BATCH_ROWS = 16
-_MAX_GROWTH = 16
+_LONGEST_REST_S = 0.05
 
 
 class Pacer:
-    def __init__(self, graph: Graph, component: str, patience: float) -> None:
-        self._patience = patience
-        self._shortest_s = min(
-            _LINGER_S + _LINGER_PER_CALL_S * _calls_caused(graph, component), 0.02
-        )
+    def __init__(self, task: TaskContext) -> None:
+        self._host = task.host
+        calls = _calls_caused(task.graph, task.task_id.component)
+        self._shortest_s = min(_LINGER_S + _LINGER_PER_CALL_S * calls, 0.02)
         self._sent_at = self._rests_until = self._lingers_until = -NEVER
-        #: How many rows make a batch of a sensible size in bytes.
-        self.batch_rows = _FIRST_BATCH_ROWS
+        self._throughput = ThroughputEstimate(
+            task.stopwatch, _FIRST_BATCH_ROWS, task.batch_timeout_s
+        )
+        self._row_bytes = 1.0
+
+    @property
+    def batch_rows(self) -> int:
+        fitting = max(int(_BATCH_BYTES / self._row_bytes), 1)
+        return min(self._throughput.batch_rows(_BATCH_S), fitting)
+
+    @property
+    def is_timing(self) -> bool:
+        return self._throughput.is_timing
 
     def due(self, *, is_full: bool) -> float:
         """When the next batch may go."""
         return self._rests_until if is_full else self._lingers_until
 
-    def sent(self, now: float, rows: int, size_bytes: int, rest_s: float) -> None:
+    def start(self, rows: int, size_bytes: int) -> None:
+        """These rows are about to be passed on."""
+        now = self._host.now()
         load = rows / max(now - self._sent_at, 0.001) / _BUSY_ROWS_PER_S
         linger_s = max(self._shortest_s, min(load, 1.0) * _LONGEST_LINGER_S)
-        self._sent_at, self._rests_until = now, now + self._patience * rest_s
-        self._lingers_until = now + self._patience * linger_s
+        self._sent_at, self._lingers_until = now, now + self._host.patience * linger_s
         if rows:
-            fitting = _BATCH_BYTES * rows // max(size_bytes, rows)
-            self.batch_rows = max(min(fitting, max(self.batch_rows, rows * _MAX_GROWTH)), 1)
+            self._row_bytes = max(size_bytes / rows, 1.0)
+        self._throughput.start(rows)
+
+    def stop(self) -> None:
+        """The task could take more."""
+        work = self._throughput.stop()
+        # Until the tasks downstream have said how fast they are, tiny batches would fill the cores.
+        rest_s = min(work.downstream_s / 4 - work.own_s, _LONGEST_REST_S)
+        self._rests_until = self._host.now() + self._host.patience * rest_s
 
 
 def _calls_caused(graph: Graph, component: str) -> int:
@@ -48,6 +70,8 @@ def _calls_caused(graph: Graph, component: str) -> int:
     while frontier:
         name, senders = frontier.pop()
         for edge in graph.outputs_of(name).values():
+            if edge.is_internal and isinstance(edge.grouping, Shuffle):
+                continue
             tasks = len(graph.tasks_of(edge.target))
             made = senders if isinstance(edge.grouping, Shuffle | Global) else senders * tasks
             calls += made

@@ -19,6 +19,10 @@ class Transaction(NamedTuple):
     txid: int
     attempt: int
 
+    @property
+    def number(self) -> int:
+        return self.txid
+
     def take(self, rows: object) -> Self:
         return self
 

@@ -1,4 +1,4 @@
-"""The receiving end of channels: queues, credit, and counting marks."""
+"""The receiving end of channels: queues, credit, and counting end markers."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
@@ -8,8 +8,9 @@ from raystorm.engine.messages import Credit, Data, EndMarker
 from raystorm.engine.transport import credit
 from raystorm.engine.transport.coalescing import WORTH_JOINING_BYTES, can_join
 from raystorm.engine.transport.links import Transport
-from raystorm.engine.transport.throughput import ThroughputEstimate, Work
+from raystorm.engine.transport.throughput import Stopwatch, ThroughputEstimate
 from raystorm.topology.graph import Edge, Graph, TaskId
+from raystorm.topology.groupings import Shuffle
 
 # A window this many times too small is worth a call of its own.
 _WORTH_TELLING = 3
@@ -24,50 +25,67 @@ class _Debt:
     fitting_rows: int
     rows: int = 0
     size_bytes: int = 0
+    #: What the sender was last told; see `Credit.is_behind`.
+    is_behind: bool = False
 
 
 @dataclass(slots=True)
 class _Channel:
     edge: Edge
     senders: int
-    speed: ThroughputEstimate
+    throughput: ThroughputEstimate
     #: Each entry has the debt of the incarnation that sent it.
     queue: deque[tuple[TaskId, _Debt, Data | EndMarker]] = field(default_factory=deque)
     debts: dict[TaskId, _Debt] = field(default_factory=dict)
-    marks: Counter[Hashable] = field(default_factory=Counter)
+    end_markers: Counter[Hashable] = field(default_factory=Counter)
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether its rows are those that this task's siblings could not keep up with."""
+        return self.edge.is_internal and isinstance(self.edge.grouping, Shuffle)
 
     def fitting_rows(self) -> int:
-        fitting = self.speed.rows_in(credit.QUEUED_WORK_S / self.senders, calls=2)
+        fitting = self.throughput.rows_in(credit.QUEUED_WORK_S / self.senders, calls=2)
         return max(fitting, credit.MIN_WINDOW_ROWS)
 
 
 class Inbox:
     def __init__(
-        self, graph: Graph, component: str, transport: Transport, batch_timeout_s: float = 0
+        self,
+        graph: Graph,
+        component: str,
+        transport: Transport,
+        stopwatch: Stopwatch,
+        batch_timeout_s: float = 0,
     ) -> None:
         self._transport = transport
         self._channels = {
             number: _Channel(
                 edge,
-                len(graph.tasks_of(edge.source)),
-                ThroughputEstimate(credit.first_window_rows(edge), batch_timeout_s),
+                graph.sender_count(edge),
+                ThroughputEstimate(
+                    stopwatch, credit.first_window_rows(edge.grouping), batch_timeout_s
+                ),
             )
             for number, edge in graph.inputs_of(component).items()
         }
         for channel in self._channels.values():
             # One queue keeps the order of rows that a task emitted on several streams.
-            channel.queue = self._channels[graph.siblings_of(channel.edge)[0]].queue
+            channel.queue = self._channels[graph.ordered_with(channel.edge)[0]].queue
         self._turns = deque(self._channels)
         self.queued_rows = 0
+        self._is_behind = False
 
-    def __bool__(self) -> bool:
-        return any(channel.queue for channel in self._channels.values())
+    @property
+    def has_backlog(self) -> bool:
+        """Whether input is waiting that no other task could have kept."""
+        return any(each.queue and not each.is_offloaded for each in self._channels.values())
 
     def add(self, sender: TaskId, message: Data | EndMarker) -> None:
         channel = self._channels[message.channel]
         debt = channel.debts.get(sender)
         if debt is None:
-            first = channel.speed.first_rows
+            first = channel.throughput.first_rows
             debt = channel.debts[sender] = _Debt(first, first)
         channel.queue.append((sender, debt, message))
         if isinstance(message, Data):
@@ -80,15 +98,15 @@ class Inbox:
 
     def resize(self, graph: Graph) -> None:
         for channel in self._channels.values():
-            channel.senders = len(graph.tasks_of(channel.edge.source))
+            channel.senders = graph.sender_count(channel.edge)
 
     def forget_end_markers(self, is_stale: Callable[[Hashable], bool]) -> None:
         for channel in self._channels.values():
-            for scope in list(filter(is_stale, channel.marks)):
-                del channel.marks[scope]
+            for scope in list(filter(is_stale, channel.end_markers)):
+                del channel.end_markers[scope]
 
     def take(self, is_open: Callable[[int], bool]) -> tuple[TaskId, Data | EndMarker] | None:
-        """The next data from the open channels in turn, or the last mark of a scope on one."""
+        """The next data from the open channels in turn, or the last end marker of a scope."""
         for _ in range(len(self._turns)):
             number = self._turns[0]
             self._turns.rotate(-1)
@@ -99,9 +117,9 @@ class Inbox:
                 if isinstance(message, Data):
                     self._credit(channel, sender, debt, message)
                     return sender, message
-                channel.marks[message.scope] += 1
-                if channel.marks[message.scope] == channel.senders:
-                    del channel.marks[message.scope]
+                channel.end_markers[message.scope] += 1
+                if channel.end_markers[message.scope] == channel.senders:
+                    del channel.end_markers[message.scope]
                     return sender, message
         return None
 
@@ -128,16 +146,23 @@ class Inbox:
         queue.extendleft(reversed(passed))
         return taken
 
-    def measure(self, number: int, rows: int, work: Work) -> None:
-        """Record what this many rows took, until the task could take more."""
-        self._channels[number].speed.record(rows, work)
+    def start_timing(self, number: int, rows: int) -> None:
+        self._channels[number].throughput.start(rows)
 
-    def widen(self) -> None:
-        """Tell each sender whose window is far too small, without waiting for it to use that up."""
+    def stop_timing(self, is_open: Callable[[int], bool]) -> None:
+        """A channel's rows are timed until the task could take more of them."""
         for number, channel in self._channels.items():
-            fitting = channel.fitting_rows()
+            if channel.throughput.is_timing and is_open(number):
+                channel.throughput.stop()
+
+    def advertise(self, *, is_behind: bool) -> None:
+        """Correct each sender that would otherwise send far too little, or what is not wanted."""
+        self._is_behind = is_behind
+        for number, channel in self._channels.items():
+            fitting, declines = channel.fitting_rows(), is_behind and channel.is_offloaded
             for sender, debt in channel.debts.items():
-                if fitting >= _WORTH_TELLING * debt.fitting_rows:
+                is_narrow = fitting >= _WORTH_TELLING * debt.fitting_rows and not declines
+                if is_narrow or debt.is_behind != declines:
                     self._repay(number, sender, debt)
 
     def _credit(self, channel: _Channel, sender: TaskId, debt: _Debt, data: Data) -> None:
@@ -154,9 +179,10 @@ class Inbox:
     def _repay(self, number: int, sender: TaskId, debt: _Debt) -> None:
         channel = self._channels[number]
         debt.fitting_rows = channel.fitting_rows()
-        debt.window_rows = min(
-            debt.fitting_rows, channel.speed.trusted_rows, credit.MAX_WINDOW_ROWS
+        debt.window_rows = min(debt.fitting_rows, channel.throughput.trusted_rows)
+        debt.is_behind = self._is_behind and channel.is_offloaded
+        repaid = Credit(
+            number, debt.rows, debt.size_bytes, debt.window_rows, debt.fitting_rows, debt.is_behind
         )
-        repaid = Credit(number, debt.rows, debt.size_bytes, debt.window_rows, debt.fitting_rows)
         self._transport.add(sender, repaid)
         debt.rows = debt.size_bytes = 0

@@ -1,4 +1,4 @@
-"""Measures how fast a task works, from which its batches and windows are sized.
+"""Measures how fast a task works. Every batch size and credit window is derived from this.
 
 Time spent waiting for credit is left out. It grows as messages shrink, so counting it would keep
 a chain of tasks on a busy machine at tiny messages. In its place stands the time that the tasks
@@ -6,18 +6,17 @@ downstream say they need for what was emitted, so a slow bolt keeps short every 
 """
 
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
 
 from raystorm.engine.transport import credit
-from raystorm.engine.transport.router import Router, Tally
 
 # How long it takes for a measurement to lose most of its weight.
 _MEMORY_S = 1.0
 # A call of batch code may last this many times its overhead.
 _OVERHEADS_A_CALL = 3
 # A task is given at most this many times the rows that it has been seen to process.
-_MAX_TRUST = 16
+_MAX_GROWTH = 16
 # On a busy machine a call can wait this long for a core. So a row is taken to cost what it did in
 # the best of a few calls, though never much less than on average: that call may have hit a cache.
 _HICCUP_S = 0.2
@@ -25,7 +24,15 @@ _CALLS_COMPARED = 8
 _MAX_DOUBT = 8
 # What the engine spends on a message. A call this short says little about the cost of a row.
 _MESSAGE_S = 0.001
-_LONGEST_REST_S = 0.05
+
+
+class Downstream(Protocol):
+    def work_s(self, rows: float) -> float:
+        """How long the tasks at the other end of a route need for this many rows."""
+
+
+#: A number of rows for each route.
+Tally = Mapping[Downstream, float]
 
 
 class Lap(NamedTuple):
@@ -39,22 +46,19 @@ class Work(NamedTuple):
 
     @property
     def downstream_s(self) -> float:
-        return max((lane.work_s(rows) for lane, rows in self.emitted.items()), default=0.0)
-
-    @property
-    def rest_s(self) -> float:
-        """How long a source should leave after this, or tiny first batches would fill the cores."""
-        return min(self.downstream_s / 4, _LONGEST_REST_S)
-
-
-NO_WORK = Work(0.0, {})
+        return max((route.work_s(rows) for route, rows in self.emitted.items()), default=0.0)
 
 
 class Stopwatch:
-    def __init__(self, now: Callable[[], float], router: Router) -> None:
-        self._now, self._router = now, router
+    """A task's clock, which stands still while it waits for credit, and its count of rows sent."""
+
+    def __init__(self, now: Callable[[], float], tally: Callable[[], Tally] = dict) -> None:
+        self._now, self._tally = now, tally
         self._paused_at: float | None = None
         self._paused_s = 0.0
+        #: How long a call takes, however few its rows, as each of the task's inputs has seen it.
+        #: Only the input just before slow batch code sees all of it, and every input must allow it.
+        self.overheads_s: dict[ThroughputEstimate, float] = {}
 
     def pause(self) -> None:
         self._paused_at = self._now()
@@ -65,55 +69,86 @@ class Stopwatch:
             self._paused_at = None
 
     def start(self) -> Lap:
-        return Lap(self._now() - self._paused_s, self._router.tally())
+        return Lap(self._now() - self._paused_s, self._tally())
 
     def read(self, lap: Lap) -> Work:
-        """Rows count as emitted once the router has been flushed."""
-        emitted = {lane: lane.rows - before for lane, before in lap.emitted.items()}
+        now = self._tally()
+        emitted = {route: now[route] - was for route, was in lap.emitted.items() if route in now}
         return Work(self._now() - self._paused_s - lap.started, emitted)
 
 
 class ThroughputEstimate:
-    """Give `batch_timeout_s` for batch code, which may be slow whatever its batch's size."""
+    """What the rows from one input cost. Give `batch_timeout_s` if they reach batch code."""
 
-    def __init__(self, first_rows: int, batch_timeout_s: float) -> None:
+    def __init__(self, stopwatch: Stopwatch, first_rows: int, batch_timeout_s: float) -> None:
+        self._stopwatch = stopwatch
         self.first_rows = first_rows
         # Making up for overhead must not bring a call near its timeout.
         self._max_overhead_s = batch_timeout_s / 3 / _OVERHEADS_A_CALL
-        #: How long a call takes, however few its rows.
-        self._overhead_s = 0.0
+        stopwatch.overheads_s[self] = 0.0
         self._total_rows = 0
         #: Sums for a least-squares fit. Each call counts by its rows: small ones are all overhead.
         self._recent_rows = 0.0
-        self._recent = NO_WORK
+        self._recent = Work(0.0, {})
         self._row_costs_s: deque[float] = deque(maxlen=_CALLS_COMPARED)
+        self._lap: Lap | None = None
+        self._lap_rows = 0
+
+    @property
+    def is_timing(self) -> bool:
+        return self._lap is not None
 
     @property
     def trusted_rows(self) -> int:
-        return max(self._total_rows * _MAX_TRUST, self.first_rows)
+        """The most rows to be given at once, since a few rows say little about many."""
+        return min(max(self._total_rows * _MAX_GROWTH, self.first_rows), credit.MAX_WINDOW_ROWS)
 
-    def record(self, rows: int, work: Work) -> None:
-        if not rows:
-            return
-        own_s, recent = work.own_s, self._recent
-        kept = _MEMORY_S / (_MEMORY_S + 2 * max(own_s, work.downstream_s) + 0.01)
-        self._total_rows += rows
-        self._recent_rows = self._recent_rows * kept + rows * rows
-        # Rows are kept, not their time, so that news from downstream counts in full at once.
-        emitted = {
-            lane: recent.emitted.get(lane, 0) * kept + n * rows for lane, n in work.emitted.items()
-        }
-        believed_s = max(own_s - _HICCUP_S, own_s / _MAX_DOUBT)
-        self._recent = Work(recent.own_s * kept + believed_s * rows, emitted)
-        self._row_costs_s.append(max(own_s - _MESSAGE_S, own_s / _MAX_TRUST) / rows)
-        if rows <= credit.MIN_WINDOW_ROWS or own_s < self._overhead_s:
-            self._overhead_s = min((self._overhead_s + own_s) / 2, self._max_overhead_s)
+    def start(self, rows: int) -> None:
+        """The task begins on these rows."""
+        self._lap = self._lap or self._stopwatch.start()
+        self._lap_rows += rows
+
+    def stop(self) -> Work:
+        """The task could take more. Gives what the rows since `start` took."""
+        assert self._lap is not None
+        work = self._stopwatch.read(self._lap)
+        if self._lap_rows:
+            self._record(self._lap_rows, work)
+        self._lap, self._lap_rows = None, 0
+        return work
+
+    def own_s(self, rows: int) -> float:
+        """How long this task would need for so many rows. Infinite until it has been timed."""
+        if not self._total_rows:
+            return float("inf")
+        return rows * max(self._recent.own_s / self._recent_rows, min(self._row_costs_s), 1e-9)
 
     def rows_in(self, seconds: float, calls: int) -> int:
         """The rows for that long, or for as long as so many calls need to be worth their cost."""
         if not self._total_rows:
             return self.first_rows
-        recent, least_s = self._recent, calls * _OVERHEADS_A_CALL * self._overhead_s
-        own_row_s = max(recent.own_s / self._recent_rows, min(self._row_costs_s), 1e-9)
-        here = max(seconds, least_s) / own_row_s
-        return round(min(here, seconds * self._recent_rows / max(recent.downstream_s, 1e-9)))
+        least_s = calls * _OVERHEADS_A_CALL * max(self._stopwatch.overheads_s.values())
+        here = max(seconds, least_s) / self.own_s(1)
+        downstream = seconds * self._recent_rows / max(self._recent.downstream_s, 1e-9)
+        return round(min(here, downstream))
+
+    def batch_rows(self, seconds: float) -> int:
+        """The size of a batch that takes about that long."""
+        return max(min(self.rows_in(seconds, calls=1), self.trusted_rows), 1)
+
+    def _record(self, rows: int, work: Work) -> None:
+        own_s, recent = work.own_s, self._recent
+        kept = _MEMORY_S / (_MEMORY_S + 2 * max(own_s, work.downstream_s) + 0.01)
+        self._total_rows += rows
+        self._recent_rows = self._recent_rows * kept + rows * rows
+        # Rows are kept, not their time, so that a change downstream counts in full at once.
+        emitted = {
+            route: recent.emitted.get(route, 0) * kept + n * rows
+            for route, n in work.emitted.items()
+        }
+        believed_s = max(own_s - _HICCUP_S, own_s / _MAX_DOUBT)
+        self._recent = Work(recent.own_s * kept + believed_s * rows, emitted)
+        self._row_costs_s.append(max(own_s - _MESSAGE_S, own_s / _MAX_GROWTH) / rows)
+        overheads_s = self._stopwatch.overheads_s
+        if rows <= credit.MIN_WINDOW_ROWS or own_s < overheads_s[self]:
+            overheads_s[self] = min((overheads_s[self] + own_s) / 2, self._max_overhead_s)

@@ -1,0 +1,132 @@
+"""The sending half of a repartition whose two sides run in the same tasks.
+
+The task's own share goes on in memory. With a keyed grouping, the key decides which rows those are.
+A shuffle keeps them all, unless they are more than a moment's work and a sibling has room, as
+Storm's load-aware shuffle does.
+"""
+
+from collections import deque
+from collections.abc import Set
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from raystorm.data.batches import Indices
+from raystorm.data.schema import Schema
+from raystorm.engine.host import NEVER
+from raystorm.engine.transport import credit
+from raystorm.engine.transport.router import Router
+from raystorm.engine.transport.throughput import ThroughputEstimate
+from raystorm.operators.base import Step, StepContext
+from raystorm.operators.scopes import Scope
+from raystorm.topology.groupings import Grouping, Shuffle
+
+# Rows are worth a call of their own if they are more work than this, and than copying them twice.
+_WORTH_A_CALL_S = 0.01
+_COPY_BYTES_PER_S = 300e6
+
+
+@dataclass
+class Exchange(Step):
+    grouping: Grouping
+    #: The step that receives the rows, in this task and its siblings. The stream has its name.
+    receiver: str
+
+    def describe(self) -> str:
+        return "exchange"
+
+    def reads(self, port: int, wanted: Set[str], given: Schema) -> Set[str]:
+        return {*wanted, *self.grouping.keys}
+
+    def open(self, context: StepContext) -> None:
+        super().open(context)
+        self._task = task = context.task
+        self._is_shuffle = isinstance(self.grouping, Shuffle)
+        #: This task's rows, oldest first. None stands for the end of a scope.
+        self._backlog: deque[tuple[Scope, pa.RecordBatch | None]] = deque()
+        first_rows = credit.first_window_rows(self.grouping) // 2
+        self._throughput = ThroughputEstimate(task.stopwatch, first_rows, task.batch_timeout_s)
+
+    @property
+    def has_room(self) -> bool:
+        return not self._backlog
+
+    def push(self, scope: Scope, port: int, batch: pa.RecordBatch) -> None:
+        own, router = batch, self._task.router
+        if not self._is_shuffle:
+            tasks = direct_tasks(router, self.receiver, scope, len(own))
+            own = router.exchange(self.receiver, own, scope, tasks)
+        if own is not None:
+            self._backlog.append((scope, own))
+            self._advance()
+
+    def finish(self, scope: Scope) -> None:
+        if self._backlog:
+            self._backlog.append((scope, None))
+        else:
+            self.context.done(scope)
+
+    def poll(self) -> float:
+        # After any progress the steps before this one may have room again, so they get a turn.
+        return self._task.host.now() if self._advance() else NEVER
+
+    def _advance(self) -> bool:
+        """Pass on one slice of the backlog, so that the task hears from its siblings in between."""
+        self._stop_timing()
+        if not self._backlog:
+            return False
+        scope, batch = self._backlog[0]
+        if batch is None or self.context.stage.is_stale(scope):
+            self._backlog.popleft()
+            self.context.done(scope)
+        elif self._can_pass_on():
+            self._backlog.popleft()
+            self._pass_on(scope, batch)
+        else:
+            return False
+        return True
+
+    def _pass_on(self, scope: Scope, batch: pa.RecordBatch) -> None:
+        batch, slice_s = self._share_out(scope, batch)
+        rows = self._throughput.batch_rows(slice_s)
+        # A little over the limit is better than a small batch left over.
+        if len(batch) > rows + rows // 4:
+            self._backlog.appendleft((scope, batch.slice(rows)))
+            batch = batch.slice(0, rows)
+        if len(batch):
+            self._throughput.start(len(batch))
+            self.context.emit(scope, batch)
+            self._stop_timing()
+
+    def _share_out(self, scope: Scope, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, float]:
+        """Give the siblings work before starting on a long batch.
+
+        Returns the rows that stay, and for how long this task may work on them without a break.
+        """
+        task, slice_s = self._task, credit.QUEUED_WORK_S / 2
+        work_s = self._throughput.own_s(len(batch)) - _WORTH_A_CALL_S
+        if work_s <= 0 or work_s <= batch.nbytes / _COPY_BYTES_PER_S:
+            return batch, slice_s
+        if self._is_shuffle and task.router.has_idle_sibling(self.receiver):
+            keeps_up = not self.context.stage.is_behind
+            batch = batch.slice(
+                task.router.offload(self.receiver, batch, scope, keeps_share=keeps_up)
+            )
+            # It must be back before they have finished what they were given.
+            slice_s /= task.context.task_count
+        task.transport.flush()
+        return batch, slice_s
+
+    def _stop_timing(self) -> None:
+        if self._throughput.is_timing and self._can_pass_on():
+            self._throughput.stop()
+
+    def _can_pass_on(self) -> bool:
+        return self.context.stage.is_open(self.receiver)
+
+
+def direct_tasks(router: Router, stream: str, scope: Scope, rows: int) -> Indices | None:
+    """For `batch_global`, whose scopes go to the tasks in turn: the task of each row."""
+    task_count = router.direct_task_count(stream)
+    return np.full(rows, scope.number % task_count) if task_count else None
