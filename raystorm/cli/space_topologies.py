@@ -10,6 +10,7 @@ from raystorm.cli.space_parts import limit_option, print_listing, print_rows, sp
 from raystorm.cli.terminal import json_option
 from raystorm.errors import unknown_name
 from raystorm.space import dead_letters, state_layout
+from raystorm.space.backend import Lock
 from raystorm.space.errors import LockHeldError, SpaceError
 from raystorm.space.space import Space
 from raystorm.space.transaction_log import TopologyRecords
@@ -56,15 +57,11 @@ def reset(
     if not state_names and not sources:
         raise click.UsageError("name at least one --state or --source")
     records = _records_of(store, topology)
-    try:
-        lock = store.lock(state_layout.topology_lock(topology))
-    except LockHeldError:
-        raise SpaceError(f"topology {topology!r} is running on this space; stop it first") from None
-    with lock:
+    with _lock(store, topology):
         stored = records.states()
         known = {*stored, *records.stateful_bolts()}
         _check_known(state_names, known, f"topology {topology!r} has no state")
-        _check_known(sources, _partitions(records), f"topology {topology!r} has no source")
+        _check_known(sources, records.progress().begun(), f"topology {topology!r} has no source")
         if not yes:
             click.confirm(f"Discard {', '.join([*state_names, *sources])}?", abort=True, err=True)
         records.reset(state_names, sources)
@@ -75,7 +72,7 @@ def reset(
 
 @click.group("dead-letters")
 def letters() -> None:
-    """List, show and replay the rows that components gave up on."""
+    """List, show, replay, move and discard the rows that components gave up on."""
 
 
 @letters.command("list")
@@ -116,6 +113,31 @@ def replay(store: Space, topology: str, component: str | None) -> None:
     click.echo(f"released {released:,} row(s)", err=True)
 
 
+@letters.command()
+@space_argument
+@click.argument("stream")
+@click.argument("new_stream")
+def move(store: Space, stream: str, new_stream: str) -> None:
+    """Give a stream's rows to a component that was renamed. They are dead until replayed."""
+    topology = _owner_of(store, stream)
+    if new_stream == stream or not dead_letters.is_stream_of(topology, new_stream):
+        raise click.UsageError(f"NEW_STREAM is another stream, named {topology}.COMPONENT.dead")
+    with _lock(store, topology):
+        moved = dead_letters.remove(store, stream, move_to=new_stream)
+    click.echo(f"moved {moved:,} row(s); `dead-letters replay` releases them", err=True)
+
+
+@letters.command()
+@space_argument
+@click.argument("stream")
+@click.confirmation_option(prompt="Discard its rows?")
+def discard(store: Space, stream: str) -> None:
+    """Delete a stream of dead letters, of a topology that is not running."""
+    with _lock(store, _owner_of(store, stream)):
+        discarded = dead_letters.remove(store, stream)
+    click.echo(f"discarded {discarded:,} row(s)", err=True)
+
+
 COMMANDS: list[click.Command] = [states, state, reset, letters]
 
 
@@ -133,18 +155,21 @@ def _stored_by(records: TopologyRecords) -> Iterator[list[Any]]:
     for name, described in records.states().items():
         fold = described.fold
         yield [*owner, "state", name, described.layout if fold is None else str(fold.result)]
-    for name, partitions in _partitions(records).items():
+    for name, partitions in records.progress().begun().items():
         yield [*owner, "source", name, f"{len(partitions):,} partition(s)"]
 
 
-def _partitions(records: TopologyRecords) -> dict[str, set[str]]:
-    """By source, those that have a committed position or are in an unfinished transaction."""
-    progress = records.progress()
-    partitions: dict[str, set[str]] = {}
-    for by_source in (progress.positions, *progress.logged):
-        for source, found in by_source.items():
-            partitions.setdefault(source, set()).update(found)
-    return partitions
+def _lock(store: Space, topology: str) -> Lock:
+    try:
+        return store.lock(state_layout.topology_lock(topology))
+    except LockHeldError:
+        raise SpaceError(f"topology {topology!r} is running on this space; stop it first") from None
+
+
+def _owner_of(store: Space, stream: str) -> str:
+    topology = stream.partition(".")[0]
+    _check_known([stream], dead_letters.streams_of(store, topology), "there are no dead letters in")
+    return topology
 
 
 def _letter_streams(store: Space, topology: str, component: str | None) -> list[str]:

@@ -108,7 +108,7 @@ def of_sources(
 
 def of_dead_letters(graph: Graph) -> dict[str, int] | None:
     """The rows that wait in each stream, or None if the space is out of reach."""
-    space = graph.space
+    space = graph.letter_space
     try:
         streams = dead_letters.streams_of(space, graph.name) if space.exists() else []
         return {stream: dead_letters.waiting(space, stream) for stream in streams}

@@ -13,7 +13,7 @@ _MAX_UNREAD_EVENTS = 100_000
 
 @dataclass(slots=True)
 class Amended:
-    """These members of the charter have changed."""
+    """These members of the job spec have changed."""
 
     changes: dict[str, Any]
 
@@ -22,7 +22,7 @@ News = StatusChanged | Output | PreCommit | OutputCommitted | LogEntry | Amended
 
 
 class Outbox:
-    """News that the supervisor has not yet fetched."""
+    """Events that the supervisor has not yet fetched."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -46,7 +46,16 @@ class Outbox:
                 ):
                     return
                 self._size_bytes += len(events.text)
-            self._events.append(events)
+            last = self._events[-1] if self._events else None
+            if (
+                isinstance(events, Output)
+                and isinstance(last, Output)
+                and last.label == events.label
+            ):
+                # Together they take one write to a durable space.
+                last.payloads = [*last.payloads, *events.payloads]
+            else:
+                self._events.append(events)
             self.undelivered += isinstance(events, Output | PreCommit)
             self._changed.notify()
 

@@ -21,11 +21,11 @@ from raystorm.cluster.running import Running, log
 from raystorm.engine.messages import OVER, Status
 from raystorm.errors import ClusterError, DefinitionError, TopologyError
 from raystorm.space.backend import Lock
-from raystorm.space.defaults import durable_space, temporary_space
+from raystorm.space.defaults import durable_space, remove_abandoned_spaces, temporary_space
 from raystorm.space.errors import LockHeldError
 from raystorm.space.space import Space
 from raystorm.space.state_layout import topology_lock
-from raystorm.space.transaction_log import TopologyRecords
+from raystorm.topology import resuming
 from raystorm.topology.graph import Buildable, Graph
 
 _started: dict[str, Running] = {}
@@ -45,30 +45,33 @@ def run(
     `ray start` on this machine points to. Failing those, a private Ray is started. The rows of the
     streams in `collect` are brought to this process.
 
-    `space` holds streams, tables and state. By default it is temporary, unless the topology runs on
-    a cluster or keeps dead letters: then it is the one in the user's data folder. Sources go on
-    from where an earlier run on the space left them; those of a plain topology only if the space
-    is named.
+    `space` holds streams, tables and state, and sources go on from where an earlier run on it left
+    them. With none, a run starts afresh on a temporary one, and keeps only its dead letters, in the
+    space in the user's data folder. On a cluster that space is the default, and Trident resumes.
     """
     streams = tuple(collect) if isinstance(collect, list | tuple | set) else (collect,)
     _make_way_for(topology.name)
-    is_lasting = space is not None or topology.dead_letters or embedded.joins_cluster(address)
-    chosen = _lasting_space(space) if is_lasting else temporary_space()
-    if embedded.joins_cluster(address):
+    remove_abandoned_spaces()
+    on_cluster = embedded.joins_cluster(address)
+    is_durable = space is not None or on_cluster
+    chosen = _lasting_space(space) if is_durable else temporary_space()
+    if on_cluster:
         _connect(address)
         _check_node(chosen)
     with ExitStack() as undo:
-        on_cluster = embedded.joins_cluster(address)
         graph = topology.build(space=chosen, collect=streams, on_cluster=on_cluster)
-        graph = with_changes(graph, is_durable=space is not None or on_cluster)
-        lock = None
-        if (graph.sources or graph.stateful_bolts) and (graph.is_transactional or is_lasting):
-            lock = undo.enter_context(_claim(chosen, graph.name))
-        if space is not None:
-            _check_nothing_is_orphaned(graph)
-        elif lock and not graph.is_transactional:
-            graph = with_changes(graph, resumes=False)
-            graph.stored_positions.clear()
+        letter_space = durable_space() if topology.dead_letters and not is_durable else None
+        graph = with_changes(graph, is_durable=is_durable, separate_letter_space=letter_space)
+        resumes = space is not None or (on_cluster and graph.is_transactional)
+        if resumes:
+            graph = resuming.with_backlogs(graph)
+        lock, stores = None, graph.sources or graph.stateful_bolts or graph.backlogged
+        if stores and (is_durable or letter_space):
+            lock = undo.enter_context(_claim(graph.letter_space, graph.name))
+        if resumes:
+            graph = resuming.resumed(graph)
+        elif lock:
+            graph = resuming.afresh(graph)
         pickles = Deployment.pickle_graph(graph)
         _connect(address)
         if not embedded.is_embedded() and graph.name in directory.topology_names():
@@ -76,8 +79,9 @@ def run(
         job_spec = JobSpec(graph.name, _deploy(graph, pickles), active)
         running = _started[graph.name] = Running(graph, job_spec, lock)
         undo.pop_all()
-    if space is None and is_lasting and lock is not None:
-        log.warning("%s keeps its data in %s", graph.name, chosen.location)
+    if space is None and lock is not None:
+        kept = "data" if is_durable else "dead letters"
+        log.warning("%s keeps its %s in %s", graph.name, kept, graph.letter_space.location)
     try:
         running.wait_until_started()
     except BaseException:
@@ -120,8 +124,7 @@ def submit(
                 f"source {name!r} reads through this process, such as from its standard input, "
                 "so the topology can be run but not submitted"
             )
-    _check_nothing_is_orphaned(graph)
-    deployment = _deploy(graph, Deployment.pickle_graph(graph))
+    deployment = _deploy(graph, Deployment.pickle_graph(resuming.resumed(graph)))
     if graph.name in directory.topology_names():
         earlier = Attached(graph.name)
         if not replace and earlier.status is not Status.FAILED:
@@ -130,6 +133,8 @@ def submit(
                 "the option to replace it"
             )
         earlier.kill()
+        # It may have read more as it drained.
+        deployment = _deploy(graph, Deployment.pickle_graph(resuming.resumed(graph)))
     _claim(chosen, graph.name).release()
     job_spec = JobSpec(graph.name, deployment, active, is_submitted=True)
     uses_this_disk = chosen.is_folder or any(
@@ -149,20 +154,13 @@ def _deploy(graph: Graph, pickles: tuple[bytes, dict[str, bytes], bytes]) -> Dep
 
 
 def _check_node(space: Space) -> None:
-    """Or there would be a space on each node that a driver has ever run on."""
+    """Require the head node; otherwise each driver's node would make its own space."""
     if space.is_folder and not placement.is_on_head():
         raise ClusterError(
             f"a space that is a folder, as {space.location} is, lives on the cluster's head, and "
             "this is another node. Start the topology there, as `ray job submit` does, or give it "
             "a Redis or PostgreSQL space"
         )
-
-
-def _check_nothing_is_orphaned(graph: Graph) -> None:
-    """Trident makes the same check as it is built."""
-    if not graph.is_transactional and graph.space.exists():
-        stored = TopologyRecords(graph.space.records, graph.name)
-        stored.continued({}, graph.sources, graph.space.location, graph.stateful_bolts)
 
 
 def _lasting_space(named: Space | str | os.PathLike[str] | None) -> Space:

@@ -4,11 +4,11 @@ import logging
 import sys
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 import ray
@@ -18,6 +18,7 @@ from raystorm.cluster import embedded
 from raystorm.cluster.attached import Attached
 from raystorm.cluster.deployment import JobSpec
 from raystorm.cluster.events import News
+from raystorm.cluster.inlet import Delivery, Inlet
 from raystorm.cluster.recent_logs import LogEntry
 from raystorm.cluster.supervisor import Supervisor
 from raystorm.data import batches
@@ -25,9 +26,11 @@ from raystorm.data.rows import Row
 from raystorm.engine.counters import Counters
 from raystorm.engine.host import Handle
 from raystorm.engine.messages import OVER, Output, Status, StatusChanged
-from raystorm.engine.user_code.failures import fatal_error
-from raystorm.errors import ClusterError, TopologyError, UnknownTopologyError
+from raystorm.engine.user_code.failures import fatal_error, summary
+from raystorm.errors import ClusterError, TopologyError, TransientError, UnknownTopologyError
 from raystorm.space.backend import Lock
+from raystorm.space.collected import Backlog
+from raystorm.space.errors import SpaceError
 from raystorm.space.state_reader import CommittedState
 from raystorm.topology.graph import Graph
 from raystorm.topology.naming import look_up
@@ -38,32 +41,10 @@ log = logging.getLogger("raystorm")
 # Waits are cut into pieces because on Windows a blocked lock does not hear Ctrl-C.
 _WAIT_S = 0.2
 _BRIEF_S = 5.0
-_MAX_UNREAD_BYTES = 64 << 20
+_SAVE_PROGRESS_S = 1.0
 _ENDED = (Status.DRAINED, *OVER)
 
-
-class _Inlet:
-    """What a collected stream has delivered, and nobody has taken."""
-
-    def __init__(self) -> None:
-        self.batches: deque[pa.RecordBatch] = deque()
-        self.readers = 0
-        self._size_bytes = 0
-
-    @property
-    def is_full(self) -> bool:
-        """With no reader it is being gathered for `table`, however large."""
-        return self.readers > 0 and self._size_bytes > _MAX_UNREAD_BYTES
-
-    def add(self, batch: pa.RecordBatch) -> None:
-        self.batches.append(batch)
-        self._size_bytes += batch.get_total_buffer_size()
-
-    def take(self) -> pa.RecordBatch | None:
-        if not self.batches:
-            return None
-        self._size_bytes -= self.batches[0].get_total_buffer_size()
-        return self.batches.popleft()
+Result = TypeVar("Result")
 
 
 class Running(Attached):
@@ -79,13 +60,21 @@ class Running(Attached):
         self._status = Status.STARTING
         self._error: TopologyError | None = None
         self._error_raised = False
-        self._inlets = {label: _Inlet() for label in graph.collected}
+        self._inlets = {label: Inlet() for label in graph.collected}
+        self._backlogs = {
+            label: Backlog(graph.space, graph.name, label, graph.collected[label])
+            for label in graph.backlogged
+        }
+        self._saved: Counter[str] = Counter()
+        self._is_in_block = False
         self._waiters = 0
         self._counters = Counters(
             {task: Counter() for task in graph.tasks}, {step: Counter() for step in graph.steps}
         )
         self._supervisor = Supervisor(job_spec, self._hear)
         self._supervisor.start()
+        if self._backlogs:
+            threading.Thread(target=self._keep_saving_progress, daemon=True).start()
         for source in graph.sources.values():
             if isinstance(source, Source):
                 threading.Thread(target=self._serve_source, args=(source,), daemon=True).start()
@@ -107,36 +96,34 @@ class Running(Attached):
     def batches(self, stream: Any = None) -> Iterator[pa.RecordBatch]:
         """Take a collected stream's batches as they come, until the topology is drained.
 
-        A topology that gets far ahead of the loop is slowed to its pace.
+        A batch is done with once the loop asks for the next. Until then it goes to the next loop
+        or, on a durable space, to the next run. A topology that gets far ahead of the loop is
+        slowed to its pace.
         """
-        inlet = self._inlets[self._label(stream)]
-        with self._changed:
-            inlet.readers += 1
-        try:
-            while True:
-                self._wait_for(lambda: bool(inlet.batches) or self._status in _ENDED, None)
-                with self._changed:
-                    self._changed.notify_all()
-                    if (batch := inlet.take()) is None and self._status in _ENDED:
-                        return
-                if batch is not None:
-                    yield batch
-        finally:
-            with self._changed:
-                inlet.readers -= 1
-                self._changed.notify_all()
+        with closing(self._deliveries(self._label(stream))) as deliveries:
+            for delivery in deliveries:
+                yield delivery.batch
 
     def rows(self, stream: Any = None) -> Iterator[Row]:
         """`batches`, a row at a time."""
-        schema = self._graph.collected[self._label(stream)]
-        for batch in self.batches(stream):
-            yield from schema.rows(batch)
+        label = self._label(stream)
+        schema = self._graph.collected[label]
+        with closing(self._deliveries(label)) as deliveries:
+            for delivery in deliveries:
+                for delivery.rows_done, row in enumerate(schema.rows(delivery.batch)):  # noqa: B020
+                    yield row
 
     def table(self, stream: Any = None) -> pa.Table:
-        """What a collected stream has delivered so far, less what `batches` or `rows` took."""
+        """What a collected stream has delivered so far, less what `batches` or `rows` took.
+
+        On a durable space, the next run delivers these rows again if an exception ends the `with`
+        block that this is called in.
+        """
         label = self._label(stream)
         with self._changed:
-            delivered = list(self._inlets[label].batches)
+            delivered = self._inlets[label].show()
+        if not self._is_in_block:
+            self._accept_tables()
         return pa.Table.from_batches(delivered, self._graph.collected[label].arrow)
 
     def state(self, state: Any) -> CommittedState:
@@ -168,6 +155,7 @@ class Running(Attached):
                 if not self._block(lambda: self._status in OVER, timeout_s):
                     log.warning("%s did not drain in %g s, and was cut short", self.name, timeout_s)
         finally:
+            self._save_progress()
             self._finish(Status.STOPPED)
         if ray.is_initialized() and not embedded.is_embedded():
             # Or the next run could find its name taken.
@@ -176,11 +164,18 @@ class Running(Attached):
             self._raise_error()
 
     def __enter__(self) -> Self:
+        self._is_in_block = True
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
+        self._is_in_block = False
+        if kind is None:
+            self._accept_tables()
+        else:
+            for inlet in self._inlets.values():
+                inlet.shown = inlet.accepted
         self.stop()
 
     def __repr__(self) -> str:
@@ -192,6 +187,84 @@ class Running(Attached):
         label: str = getattr(stream, "label", stream)
         look_up(self._inlets, label, "stream named in run(..., collect=[...]) as")
         return label
+
+    def _deliveries(self, label: str) -> Generator[Delivery, None, None]:
+        inlet = self._inlets[label]
+        with self._changed:
+            inlet.readers += 1
+        try:
+            while True:
+                self._wait_for(lambda: inlet.has_rows or self._status in _ENDED, None)
+                with self._changed:
+                    self._changed.notify_all()
+                    if (delivery := inlet.take()) is None and self._status in _ENDED:
+                        return
+                if delivery is None:
+                    continue
+                try:
+                    yield delivery
+                    delivery.rows_done = len(delivery.batch)
+                finally:
+                    with self._changed:
+                        inlet.put_back(delivery)
+        finally:
+            with self._changed:
+                inlet.readers -= 1
+                self._changed.notify_all()
+            self._save_progress()
+
+    def _accept_tables(self) -> None:
+        for inlet in self._inlets.values():
+            inlet.accepted = inlet.shown
+        self._save_progress()
+
+    def _keep_saving_progress(self) -> None:
+        while not self._stopped.wait(_SAVE_PROGRESS_S):
+            self._save_progress()
+
+    def _save_progress(self) -> None:
+        for label, backlog in self._backlogs.items():
+            with self._changed:
+                done = self._inlets[label].done
+            try:
+                if done > self._saved[label]:
+                    backlog.commit(done)
+                    self._saved[label] = done
+            except SpaceError as error:
+                log.warning("the next run may deliver rows of %r again: %s", label, error)
+
+    def _load_backlogs(self) -> None:
+        for label, backlog in self._backlogs.items():
+            inlet, (start, left) = self._inlets[label], self._use_space(backlog.load)
+            with self._changed:
+                inlet.end = self._saved[label] = start
+                for batch in left:
+                    inlet.add(batch)
+
+    def _receive(self, output: Output) -> None:
+        schema, inlet = self._graph.collected[output.label].arrow, self._inlets[output.label]
+        arrived = [batches.decode(payload, schema) for payload in output.payloads]
+        # Trident stores them with their commit. A plain topology acks them once this returns.
+        if output.label in self._backlogs and not self._graph.is_transactional:
+            self._use_space(lambda: self._backlogs[output.label].append(arrived, inlet.end))
+        with self._changed:
+            self._changed.wait_for(
+                lambda: not inlet.is_full or self._waiters or self._status in OVER
+            )
+            for batch in arrived:
+                inlet.add(batch)
+            self._changed.notify_all()
+
+    def _use_space(self, call: Callable[[], Result]) -> Result:
+        """Wait out an outage, unless the topology ends first."""
+        while True:
+            try:
+                return call()
+            except SpaceError as error:
+                if not isinstance(error, TransientError) or self._stopped.is_set():
+                    raise TopologyError(f"cannot keep collected rows: {error}") from error
+                log.warning("%s; trying again until it works", summary(error))
+                self._stopped.wait(_BRIEF_S)
 
     def _wait_for_status(self, awaited: Collection[Status], timeout_s: float | None) -> bool:
         return self._wait_for(lambda: self._status in awaited, timeout_s)
@@ -275,16 +348,11 @@ class Running(Attached):
                 self._refresh_counters()
                 self._finish(event.status, event.error)
             case StatusChanged():
+                if self._status is Status.STARTING:
+                    # Not sooner, because only now can no earlier run commit any more.
+                    self._load_backlogs()
                 with self._changed:
                     self._status = self._status if self._status in OVER else event.status
                     self._changed.notify_all()
             case Output():
-                schema = self._graph.collected[event.label].arrow
-                inlet = self._inlets[event.label]
-                with self._changed:
-                    self._changed.wait_for(
-                        lambda: not inlet.is_full or self._waiters or self._status in OVER
-                    )
-                    for payload in event.payloads:
-                        inlet.add(batches.decode(payload, schema))
-                    self._changed.notify_all()
+                self._receive(event)

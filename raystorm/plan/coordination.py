@@ -9,6 +9,7 @@ import pyarrow as pa
 from raystorm.data import batches
 from raystorm.data.schema import Schema
 from raystorm.engine.host import CoordinatorHost
+from raystorm.engine.messages import Output
 from raystorm.engine.transactions.coordinator import Roles, Transactions
 from raystorm.engine.transactions.log import Logged, Outcome, Recovered
 from raystorm.engine.transactions.protocol import (
@@ -20,7 +21,7 @@ from raystorm.engine.transactions.protocol import (
 )
 from raystorm.engine.transactions.watermarks import TimeRecord, Timing
 from raystorm.engine.transport.links import Transport
-from raystorm.space import dead_letters
+from raystorm.space import collected, dead_letters
 from raystorm.space.errors import SpaceError
 from raystorm.space.records import Change, Delete
 from raystorm.space.state_layout import StateDescription, state_bucket
@@ -81,6 +82,11 @@ class _SpaceLog:
 
     def _changes(self, outcome: Outcome) -> list[Change]:
         changes, time = self._letters(outcome.dead_letters), outcome.time
+        if changes and self._graph.separate_letter_space:
+            # Before the commit, so a crash can repeat a letter but not lose one.
+            self._graph.letter_space.records.write(changes)
+            changes = []
+        changes += self._backlogs(outcome.collected)
         changes += [Delete(state_bucket(self._graph.name, s), key) for s, key in outcome.unused]
         if self._code.timing:
             partitions = {
@@ -107,8 +113,17 @@ class _SpaceLog:
                 dead_letters.stream_name(self._graph.name, step),
             )
             letters = [batches.decode(each, schema.arrow) for owner, each in dead if owner == step]
-            stream = self._graph.space.stream(name, schema)
+            stream = self._graph.letter_space.stream(name, schema)
             changes += stream.changes(batches.concat(letters))
+        return changes
+
+    def _backlogs(self, outputs: Sequence[Output]) -> list[Change]:
+        graph, changes = self._graph, list[Change]()
+        for label in sorted(graph.backlogged & {output.label for output in outputs}):
+            schema = graph.collected[label]
+            stream = graph.space.stream(collected.stream_name(graph.name, label), schema)
+            for payload in (p for each in outputs if each.label == label for p in each.payloads):
+                changes += stream.changes(batches.decode(payload, schema.arrow))
         return changes
 
     def _replayable(self, logged: Mapping[str, Mapping[str, Any]], snapshot: Any) -> Logged:

@@ -5,10 +5,13 @@ re-enters with the topology's own guarantee, and is deleted once it is processed
 """
 
 import datetime as dt
+import shlex
 
 from raystorm.data.schema import Schema
-from raystorm.space.records import Put
+from raystorm.space.backend import Trim
+from raystorm.space.records import Change, Put
 from raystorm.space.space import Space
+from raystorm.space.transaction_log import TopologyRecords
 
 _RELEASED = ":released"
 _SUFFIX = ".dead"
@@ -20,13 +23,27 @@ def stream_name(topology: str, component: str, input_label: str | None = None) -
     return ".".join(filter(None, (topology, component, input_label))) + _SUFFIX
 
 
+def reentry_name(step: str) -> str:
+    """The source through which a Trident step's letters re-enter."""
+    return f"{step} dead letters"
+
+
+def command(action: str, space: Space, *streams: str) -> str:
+    """What a user types to move or discard letters."""
+    return shlex.join(["raystorm", "space", "dead-letters", action, space.location, *streams])
+
+
+def is_stream_of(owner: str, stream: str) -> bool:
+    return stream.startswith(f"{owner}.") and stream.endswith(_SUFFIX)
+
+
 def with_notes(schema: Schema) -> Schema:
     return Schema(schema.fields | NOTES.fields)
 
 
 def streams_of(space: Space, topology: str, component: str | None = None) -> list[str]:
-    prefix = f"{topology}." if component is None else f"{topology}.{component}."
-    return [name for name in space.streams() if name.startswith(prefix) and name.endswith(_SUFFIX)]
+    owner = topology if component is None else f"{topology}.{component}"
+    return [name for name in space.streams() if is_stream_of(owner, name)]
 
 
 def released_offset(space: Space, stream: str) -> int:
@@ -43,6 +60,29 @@ def release(space: Space, stream: str) -> int:
     offsets = _unreleased(space, stream)
     space.records.write([Put(_RELEASED, stream, str(offsets.stop).encode())])
     return len(offsets)
+
+
+def remove(space: Space, stream: str, *, move_to: str | None = None) -> int:
+    """Delete a stream, perhaps moving its rows to another, and say how many it had.
+
+    The caller holds the topology's lock. Moved rows are dead, even if they had been released.
+    """
+    topology, step, _ = stream.split(".", 2)
+    records, source = TopologyRecords(space.records, topology), reentry_name(step)
+    begun, letters = records.progress().begun(), space.stream(stream)
+    [span] = letters.spans()
+    # Trident commits a position first, and trims the stream afterwards.
+    start = max(span.start, begun.get(source, {}).get("0") or 0)
+    changes: list[Change] = []
+    if move_to is not None:
+        target, cursor = space.stream(move_to, letters.schema), letters.cursor(0, start)
+        while batch := cursor.read(span.end - cursor.offset):
+            changes += target.changes(batch)
+    space.records.write([*changes, Trim(stream, 0)])
+    if source in begun:
+        records.reset([], [source])
+    letters.drop()
+    return span.end - start
 
 
 def _unreleased(space: Space, stream: str) -> range:

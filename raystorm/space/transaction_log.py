@@ -27,6 +27,16 @@ class Progress:
     #: The time that each of those was given, if any.
     snapshots: list[Any]
 
+    def begun(self) -> dict[str, dict[str, Any]]:
+        """`positions`, with None for partitions that only an unfinished transaction has read."""
+        begun: dict[str, dict[str, Any]] = {}
+        for ranges in self.logged:
+            for source, partitions in ranges.items():
+                begun.setdefault(source, {}).update(dict.fromkeys(partitions))
+        for source, positions in self.positions.items():
+            begun.setdefault(source, {}).update(positions)
+        return begun
+
 
 class _Fence(NamedTuple):
     """Names the attempt that may write, and its coordinator."""
@@ -98,8 +108,7 @@ class TopologyRecords:
                     f"{outcome}. To discard it: {reset('state', name)}"
                 )
             continued[name] = outcome
-        progress = self.progress()
-        for name in sorted(set(progress.positions).union(*progress.logged) - set(sources)):
+        for name in sorted(self.progress().begun().keys() - set(sources)):
             raise SpaceError(
                 f"topology {self.topology!r} has stored positions for a source {name!r} that the "
                 "code lacks; if it was renamed, its input would be counted again. To forget them: "

@@ -32,6 +32,7 @@ from raystorm.testing.stand_ins import Capture, Feed
 from raystorm.testing.world import Escape, Faults, World
 from raystorm.topology.graph import COORDINATOR, Buildable, TaskId, stream_label
 from raystorm.topology.naming import look_up
+from raystorm.topology.resuming import resumed
 
 # Virtual time that a spout which is not fed by the test takes to produce a row.
 _ROW_S = 1e-5
@@ -73,7 +74,7 @@ class Simulation:
         self.space = temporary_space() if space is None else Space(space)
         stand_ins = {**self._feeds, **self._captures, **(replace or {})}
         graph = topology.build(space=self.space, collect=tuple(collect), replace=stand_ins)
-        graph = dataclasses.replace(graph, is_durable=space is not None)
+        graph = resumed(dataclasses.replace(graph, is_durable=space is not None))
         self._schemas = {
             stream_label(component.name, stream): schema
             for component in graph.components.values()

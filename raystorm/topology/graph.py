@@ -101,6 +101,10 @@ class Graph:
     resumes: bool = True
     #: Whether a later run will go on with Trident's windows, so that an input's end is not final.
     is_durable: bool = True
+    #: The collected streams whose rows stay in the space until their consumer is done.
+    backlogged: frozenset[str] = frozenset()
+    #: Where dead letters go, if not to `space`.
+    separate_letter_space: Space | None = None
 
     @property
     def tasks(self) -> list[TaskId]:
@@ -153,6 +157,10 @@ class Graph:
     @property
     def collected(self) -> dict[str, Schema]:
         return {edge.collected_as: edge.schema for edge in self.edges if edge.collected_as}
+
+    @property
+    def letter_space(self) -> Space:
+        return self.separate_letter_space or self.space
 
     def committed_state(self, state: Any) -> CommittedState:
         name = getattr(state, "name", state)

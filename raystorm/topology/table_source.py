@@ -1,22 +1,34 @@
 """The source that a list, a table or a frame becomes."""
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from raystorm.data import batches
 from raystorm.data.schema import Schema, SchemaLike, as_table, is_columnar
 from raystorm.errors import DefinitionError, EmitError
 from raystorm.topology.sources import Position, Reader, Replay, Source
 
+_PARTITION_BYTES = 8 << 20
+_NAME = re.compile(r"[0-9a-f]{16}@([0-9]+)-([0-9]+)")
+# 0.1.0 cut a table into equal parts, and named each by the whole table's digest and a number.
+_OLD_NAME = re.compile(r"([0-9a-f]{16})#[0-9]+")
+
 
 class TableSource(Source):
-    """Rows that are already in memory. With one task they keep their order."""
+    """Rows that are already in memory. With one task they keep their order.
+
+    A partition is a range of rows, named by its bounds and a digest of its content. So the names
+    that a space has stored show whether these rows start with those of earlier runs.
+    """
 
     replay: Replay = "transactional"
     default_name = "rows"
-    _PARTITION_BYTES = 8 << 20
 
     def __init__(self, data: Any, emits: SchemaLike = None) -> None:
         table = as_table(data) if is_columnar(data) else None
@@ -29,23 +41,84 @@ class TableSource(Source):
                 self._table = pa.table(self.emits.rows_to_batch(rows))
             else:
                 parts = table.select([n for n in table.schema.names if n in self.emits.fields])
-                batches = map(self.emits.conform, parts.to_batches())
-                self._table = pa.Table.from_batches(batches, self.emits.arrow)
+                conformed = map(self.emits.conform, parts.to_batches())
+                self._table = pa.Table.from_batches(conformed, self.emits.arrow)
         except EmitError as error:
             raise DefinitionError(str(error)) from None
-        self._partition_count = self._table.nbytes // self._PARTITION_BYTES + 1
+        self._ranges: dict[str, range] = {}
 
     def partitions(self) -> list[str]:
-        # Named by content, so that stored positions never skip the rows of a different table.
-        digest = hashlib.sha1(usedforsecurity=False)
-        for batch in self._table.to_batches():
-            digest.update(batch.serialize())
-        return [f"{digest.hexdigest()[:16]}#{index}" for index in range(self._partition_count)]
+        return self.partitions_after({})
+
+    def partitions_after(self, begun: Mapping[str, Position]) -> list[str]:
+        """Those that earlier runs began, and new ones for all other rows.
+
+        Raises `DefinitionError` if one that has committed rows has changed.
+        """
+        if not len(self._table):
+            return []
+        kept = self._old_ranges(begun)
+        for match in filter(None, map(_NAME.fullmatch, begun)):
+            rows = range(int(match[1]), int(match[2]))
+            if rows.stop <= len(self._table) and self._name_of(rows) == match.string:
+                kept[match.string] = rows
+            elif begun[match.string]:
+                raise DefinitionError(
+                    f"its rows {rows.start + 1:,} to {rows.stop:,} are not those of an earlier run"
+                )
+        ranges, start = dict(kept), 0
+        bounds = sorted((rows.start, rows.stop) for rows in kept.values())
+        for first, stop in [*bounds, (len(self._table), 0)]:
+            ranges |= {self._name_of(new): new for new in self._split(range(start, first))}
+            start = stop
+        self._ranges |= ranges
+        return sorted(ranges, key=lambda name: ranges[name].start)
 
     def open(self, partition: str, position: Position) -> Reader:
-        rows = -(-self._table.num_rows // self._partition_count)
-        first = int(partition.partition("#")[2]) * rows
-        return _TableReader(self._table.slice(first, rows), position or 0)
+        return _TableReader(self._slice(self._ranges[partition]), position or 0)
+
+    def _slice(self, rows: range) -> pa.Table:
+        return self._table.slice(rows.start, len(rows))
+
+    def _split(self, rows: range) -> list[range]:
+        if not rows:
+            return []
+        size = -(-len(rows) // (self._slice(rows).nbytes // _PARTITION_BYTES + 1))
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def _name_of(self, rows: range) -> str:
+        return f"{_digest([self._copy_of(rows)])}@{rows.start}-{rows.stop}"
+
+    def _copy_of(self, rows: range) -> pa.RecordBatch:
+        """In new buffers, so that neither chunks nor the rows around them show in its bytes."""
+        return batches.take(batches.concat(self._slice(rows).to_batches()), np.arange(len(rows)))
+
+    def _old_ranges(self, begun: Mapping[str, Position]) -> dict[str, range]:
+        """The partitions of the table that 0.1.0 read, if these rows start with it."""
+        rows_read: Counter[str] = Counter()
+        for match in filter(None, map(_OLD_NAME.fullmatch, begun)):
+            rows_read[match[1]] += begun[match.string] or 0
+        if not rows_read:
+            return {}
+        length, digest = len(self._table), _digest(self._table.to_batches())
+        if digest not in rows_read:
+            for digest, length in rows_read.most_common():
+                if 0 < length < len(self._table):
+                    head = self._slice(range(length)).to_batches()
+                    if digest in (_digest(head), _digest([self._copy_of(range(length))])):
+                        break
+            else:
+                if any(rows_read.values()):
+                    raise DefinitionError("its rows do not start with those of an earlier run")
+                return {}
+        return {f"{digest}#{n}": rows for n, rows in enumerate(self._split(range(length)))}
+
+
+def _digest(parts: Iterable[pa.RecordBatch]) -> str:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for batch in parts:
+        digest.update(batch.serialize())
+    return digest.hexdigest()[:16]
 
 
 class _TableReader(Reader):

@@ -408,7 +408,10 @@ class Stream:
             dead_letters.stream_name(topology.name, step), self.schema, is_lazy=is_lazy
         )
         read = Node(
-            f"{step} dead letters", Read(source, self.schema, Options(), None), (), self.schema
+            dead_letters.reentry_name(step),
+            Read(source, self.schema, Options(), None),
+            (),
+            self.schema,
         )
         letters = windowing.readmitted(Stream(topology, topology.nodes.add(read)), self, step)
         if self.keys:

@@ -21,11 +21,11 @@ def run(tmp_path):
     return invoke
 
 
-def count(space, source="numbers", state="sums", offset=0):
+def count(space, source="numbers", state="sums", offset=0, step="divide"):
     app = trident.Topology("my app")
     numbers = app.stream([("a", 5), ("b", 0), ("a", 4)], name=source, emits={"k": str, "v": int})
     shares = numbers.map(
-        lambda row: (row.k, 100 // (row.v + offset)), name="divide", on_error="dead_letter"
+        lambda row: (row.k, 100 // (row.v + offset)), name=step, on_error="dead_letter"
     )
     sums = shares.group_by("k").persistent_aggregate(state, total=trident.Sum("v"))
     with Simulation(app, space=space) as simulation:
@@ -84,3 +84,50 @@ def test_dead_letters_are_listed_shown_and_replayed(tmp_path, run):
     assert dead_and_released() == (0, 1)
     assert count(tmp_path, offset=1) == {"a": 45, "b": 100}
     assert dead_and_released() == (0, 0)
+
+
+def refusal_of(run):
+    """The commands that it suggests, as arguments."""
+    with pytest.raises(rs.SpaceError) as refusal:
+        run()
+    lines = (line.partition(": raystorm ")[2] for line in str(refusal.value).splitlines())
+    return [shlex.split(line) for line in lines if line]
+
+
+@pytest.mark.parametrize(("choice", "totals"), [(0, {"a": 45, "b": 100}), (1, {"a": 45})])
+def test_a_renamed_steps_letters_are_moved_or_discarded_first(tmp_path, run, choice, totals):
+    count(tmp_path)
+    run("dead-letters replay", "my app")
+    command = refusal_of(lambda: count(tmp_path, step="safe", offset=1))[choice]
+    with rs.Space(tmp_path).lock(topology_lock("my app")):
+        assert "is running" in CliRunner().invoke(main, command, "y\n").stderr
+    assert CliRunner().invoke(main, command, "y\n").exit_code == 0
+    run("dead-letters replay", "my app")
+    assert count(tmp_path, step="safe", offset=1) == totals
+
+
+def test_letters_move_only_to_another_stream_of_letters(tmp_path, run):
+    count(tmp_path)
+    old = "my app.divide.dead"
+    for new in old, "other.divide.dead", "my app.orders":
+        assert "another stream" in run("dead-letters move", old, new, code=2)
+    assert "Did you mean" in run("dead-letters discard", "my app.divid.dead", "--yes", code=1)
+    assert len(run("dead-letters show", "my app")) == 1
+
+
+def test_a_bolts_letters_follow_the_renaming_of_its_input(tmp_path, run):
+    def divide(source, offset):
+        topology = rs.Topology("t")
+        topology.spout(rs.SpaceStream("in", {"n": int}), name=source).bolt(
+            lambda row: 6 // (row.n + offset), name="f", emits={"n": int}, on_error="dead_letter"
+        )
+        with Simulation(topology, space=tmp_path) as simulation:
+            simulation.advance(30)
+            return simulation.output("f")
+
+    rs.Space(tmp_path).stream("in", {"n": int}).write(0)
+    assert divide("old", 0) == []
+    move, _ = refusal_of(lambda: divide("new", 1))
+    assert CliRunner().invoke(main, move).exit_code == 0
+    run("dead-letters replay", "t")
+    assert divide("new", 1) == [(6,)]

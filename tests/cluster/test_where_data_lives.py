@@ -6,21 +6,23 @@ import os
 import pytest
 
 import raystorm as rs
+from raystorm import trident
 from raystorm.cluster import embedded
+from raystorm.space import dead_letters
 
 
 class ChosenError(Exception):
     pass
 
 
-def chosen(start, on_error="stop", **options):
+def chosen(start, **options):
     class Telling(rs.Topology):
         def build(self, *, space, **_):
             space.stream("touched", {"n": int})
             raise ChosenError(space.location)
 
     topology = Telling("where")
-    topology.spout([1], emits={"n": int}).bolt(lambda row: None, name="sink", on_error=on_error)
+    topology.spout([1], emits={"n": int}).bolt(lambda row: None, name="sink")
     with pytest.raises(ChosenError) as choice:
         start(topology, **options)
     return choice.value.args[0]
@@ -46,7 +48,28 @@ def test_a_foreground_run_gets_a_space_that_goes_with_it(data_folder):
 def test_what_must_outlast_a_run_is_in_the_data_folder(data_folder):
     assert chosen(rs.submit) == data_folder
     assert chosen(rs.run, address="auto") == data_folder
-    assert chosen(rs.run, on_error="dead_letter") == data_folder
+
+
+@pytest.mark.parametrize("api", [rs, trident], ids=["plain", "trident"])
+def test_a_run_with_no_space_starts_afresh_and_keeps_its_dead_letters(
+    data_folder, api, monkeypatch
+):
+    monkeypatch.setattr("raystorm.cluster.launch._connect", embedded.ensure_ray)
+
+    def shares(numbers, offset):
+        app = api.Topology("shares", max_tries=1)
+        add = app.spout if api is rs else app.stream
+        stream = add(numbers, name="in", emits={"n": int})
+        add = stream.bolt if api is rs else stream.map
+        options = {"name": "divide", "emits": {"n": int}, "on_error": "dead_letter"}
+        return rs.collect(add(lambda row: 100 // (row.n + offset), **options))["n"].to_pylist()
+
+    assert shares([5, 0], offset=0) == [20]
+    space = rs.Space(data_folder)
+    [letters] = space.streams()
+    assert dead_letters.release(space, letters) == 1
+    assert sorted(shares([5, 0], offset=5)) == [10, 20, 20]
+    assert space.stream(letters).count() == 0
 
 
 @pytest.mark.parametrize("start", [rs.run, rs.submit])

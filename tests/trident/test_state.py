@@ -180,12 +180,12 @@ def test_a_rerun_adds_only_new_input_at_any_parallelism(tmp_path):
         assert run(numbers(tasks=tasks, n=Count())[0], tmp_path, rows) == dict.fromkeys(
             range(50), 10
         )
-    assert run(numbers(n=Count())[0], tmp_path, [(0, 1)])[0] == 11
+    assert run(numbers(n=Count())[0], tmp_path, [*rows, (0, 1)])[0] == 11
 
 
 def test_state_can_gain_a_field(tmp_path):
     run(numbers(n=Count())[0], tmp_path, [(1, 5), (2, 5)])
-    grown = run(numbers(total=Sum("v"), n=Count())[0], tmp_path, [(1, 7)])
+    grown = run(numbers(total=Sum("v"), n=Count())[0], tmp_path, [(1, 5), (2, 5), (1, 7)])
     assert grown == {1: (2, 7), 2: (1, 0)}
 
 
@@ -217,7 +217,7 @@ def test_an_unfinished_commit_is_unseen_undone_and_fenced(tmp_path):
     partial = state.fold.partial.rows_to_batch([(1, 100), (99, 100)])
     zombie.write(2, partial)
     assert state.get_many([1, 99]) == [(1, 1), None]
-    assert run(app, tmp_path, [(1, 1)]) == state.to_dict() == {1: 2}
+    assert run(app, tmp_path, [(1, 0), (1, 1)]) == state.to_dict() == {1: 2}
     with pytest.raises(GuardError):
         zombie.write(3, partial)
     with pytest.raises(GuardError):

@@ -246,7 +246,8 @@ class BoltOperator(Operator):
         label = stream_label(source.component, source.stream)
         stream = stream_name(graph.name, self._runner.name, label)
         # Stored before the input is acked, so a crash can repeat a letter but not lose one.
-        retry(self._task, "storing dead letters", lambda: graph.space.stream(stream).write(letters))
+        space = graph.letter_space
+        retry(self._task, "storing dead letters", lambda: space.stream(stream).write(letters))
         self._let_go()
 
     def time_out(self, given: Input) -> None:

@@ -95,7 +95,6 @@ class _InFlight:
     is_pre_committed: bool = False
     held_bytes: int = 0
     ranges: Ranges = field(default_factory=dict)
-    outputs: list[Output] = field(default_factory=list)
     snapshot: TimeSnapshot | None = None
     outcome: Outcome = field(default_factory=Outcome)
 
@@ -228,7 +227,7 @@ class Transactions:
     def on_output(self, label: str, data: Data) -> None:
         """Collected rows are released by their transaction's commit, and so exactly once."""
         if current := self._find(data.tag):
-            current.outputs.append(Output(label, [data.payload]))
+            current.outcome.collected.append(Output(label, [data.payload]))
 
     def on_end_marker(self, channel: int, scope: object) -> None:
         if current := self._find(scope):
@@ -471,7 +470,7 @@ class Transactions:
             return True
         if not oldest.is_pre_committed:
             oldest.is_pre_committed = True
-            self._host.publish(PreCommit(oldest.id.txid, oldest.outputs))
+            self._host.publish(PreCommit(oldest.id.txid, oldest.outcome.collected))
         return not self._host.undelivered()
 
     def _release(self) -> None:

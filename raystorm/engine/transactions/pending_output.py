@@ -1,6 +1,6 @@
 """Keeps a transaction's collected rows outside the coordinator, so that its death loses none.
 
-The rows are deposited before the commit. Whichever coordinator next knows what is committed says
+The rows are sent there before the commit. Whichever coordinator next knows what is committed says
 so, and they are then released, or dropped if their attempt failed.
 """
 
