@@ -4,6 +4,7 @@ All read the same Parquet. Where a shape has Python code, the peers run Python t
 has a repartition, their rows cross one whole.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,17 +17,33 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import ray
 
 import raystorm as rs
 from benchmarks.cases.wordcount import timed
-from benchmarks.frame import Bench, Contender, Function, Peer, Rates, Report, Result, case, copies
+from benchmarks.frame import (
+    Bench,
+    Contender,
+    Function,
+    Peer,
+    Rates,
+    Report,
+    Result,
+    case,
+    copies,
+    private_mb,
+    process_tree,
+)
 from benchmarks.frame.environments import jars_of
 from benchmarks.totals import check_totals
 from raystorm import trident
+from raystorm.cluster.embedded import ensure_ray
 
 _TASKS = 2
 _WIDE_FIELDS = 40
 _STAGES = 10
+_KEYED_STAGES = 4
+_BARE_BATCHES_IN_FLIGHT = 16
 _ROWS_PER_MERGE = 1 << 19
 _WARM_UP_SHARE = 8
 _EXACT, _ACKED = "exactly once", "spouts and bolts, acks on"
@@ -100,6 +117,20 @@ def _stages(function: Any) -> Callable[[trident.Stream], trident.Stream]:
         return stream
 
     return chain
+
+
+@rs.batch_bolt(emits=_PAIR)
+def _rotate_key(batch: pa.RecordBatch) -> _Columns:
+    """Moves the first of the key's four digits to the end, so that four stages restore it."""
+    first = pc.divide(batch["key"], 1000)
+    key = pc.subtract(pc.multiply(batch["key"], 10), pc.multiply(first, 9999))
+    return {"key": key, "value": batch["value"]}
+
+
+def _keyed_stages(stream: trident.Stream) -> trident.Stream:
+    for number in range(_KEYED_STAGES):
+        stream = stream.partition_by("key").map(_rotate_key, name=f"stage{number}")
+    return stream
 
 
 def _summed(rows: pa.Table) -> pa.Table:
@@ -182,9 +213,8 @@ _SHAPES = {
         lambda rows: rows.flat_map(_box).partition_by("key").flat_map(_unbox),
     ),
     "row-stages": Shape("Ten stages of row code", 100_000, 32, steps=_stages(_mirror_row)),
-    "batch-stages": Shape(
-        "Ten stages of batch code", 100_000, 128, steps=_stages(_mirror_batch), plain=_bolt_stages
-    ),
+    "keyed-stages": Shape("Four keyed repartitions", 500_000, 96, steps=_keyed_stages),
+    "batch-stages": Shape("Ten stages of batch code", 100_000, 1024, steps=_stages(_mirror_batch)),
 }
 
 
@@ -202,12 +232,16 @@ def _timed(running: rs.Running, fetch: Callable[[], Iterable[Sequence[Any]]]) ->
     return replace(report, answer=_by_label(report.answer))
 
 
-def with_transactions(folder: Path, name: str) -> Report:
+def _sums_of(folder: Path, name: str) -> rs.Running:
     shape, app = _SHAPES[name], trident.Topology("sums", parallelism=_TASKS)
     rows = shape.steps(app.stream(_source(folder)))
-    totals = rows.group_by(*shape.keys).persistent_aggregate("sums", total=shape.aggregator)
-    with rs.run(app, space="space", active=False) as running:
-        return _timed(running, lambda: running.state(totals).rows())
+    rows.group_by(*shape.keys).persistent_aggregate("sums", total=shape.aggregator)
+    return rs.run(app, space="space", active=False)
+
+
+def with_transactions(folder: Path, name: str) -> Report:
+    with _sums_of(folder, name) as running:
+        return _timed(running, lambda: running.state("sums").rows())
 
 
 def with_acks(folder: Path, steps: Callable[[rs.Topology, rs.Source], rs.Stream]) -> Report:
@@ -231,20 +265,26 @@ def _peers(bench: Bench, name: str, folder: Path, warm_up: Path) -> dict[str, Co
     return peers
 
 
-def _race(bench: Bench, name: str) -> Iterator[Result]:
+def _input(name: str, files: int) -> tuple[Path, dict[str, int]]:
+    """A folder of so many files of the shape, and their sums."""
     shape = _SHAPES[name]
-    files = bench.size(quick=shape.files // 2, full=shape.files)
     table = pa.table(shape.columns(np.random.default_rng(0), shape.rows))
-    folder, warm_up = (
-        copies(f"shapes/{name}-{shape.rows}", ".parquet", count, partial(pq.write_table, table))
-        for count in (files, max(_TASKS, files // _WARM_UP_SHARE))
+    folder = copies(
+        f"shapes/{name}-{shape.rows}", ".parquet", files, partial(pq.write_table, table)
     )
-    once: Counter[str] = Counter()
+    sums: Counter[str] = Counter()
     for *keys, value in zip(
         *table.select([*shape.keys, "value"]).to_pydict().values(), strict=True
     ):
-        once[" ".join(map(str, keys))] += value
-    sums = {label: total * files for label, total in once.items()}
+        sums[" ".join(map(str, keys))] += value * files
+    return folder, sums
+
+
+def _race(bench: Bench, name: str) -> Iterator[Result]:
+    shape = _SHAPES[name]
+    files = bench.size(quick=shape.files // 2, full=shape.files)
+    folder, sums = _input(name, files)
+    warm_up, _ = _input(name, max(_TASKS, files // _WARM_UP_SHARE))
     forms = {_EXACT: Function(with_transactions, folder, name)}
     if shape.plain:
         forms[_ACKED] = Function(with_acks, folder, shape.plain)
@@ -301,5 +341,82 @@ def shapes_row_stages(bench: Bench) -> Iterator[Result]:
 
 @case
 def shapes_batch_stages(bench: Bench) -> Iterator[Result]:
-    """Ten shuffled stages of batch code, exactly once and as spouts and bolts."""
+    """Ten shuffled stages of batch code."""
     return _race(bench, "batch-stages")
+
+
+@case
+def shapes_keyed_stages(bench: Bench) -> Iterator[Result]:
+    """Four stages of batch code, each after a repartition by another key."""
+    return _race(bench, "keyed-stages")
+
+
+class _BareStage:
+    def read(self, path: Path) -> pa.Table:
+        return pq.ParquetFile(path).read(use_threads=False)
+
+    def mirror(self, rows: pa.Table) -> pa.Table:
+        return pa.table({"key": rows["key"], "value": pc.negate(rows["value"])})
+
+    def summed(self, rows: pa.Table) -> pa.Table:
+        return _summed(rows)
+
+
+def on_bare_actors(folder: Path) -> Report:
+    """An actor for each task and a call for each file, with no acks and no checks."""
+    ensure_ray()
+    actor = ray.remote(num_cpus=0, enable_task_events=False)(_BareStage)
+    chains = [[actor.remote() for _ in range(_STAGES + 2)] for _ in range(_TASKS)]
+    paths = sorted(folder.iterdir())
+
+    def through(chain: list[Any], path: Path) -> Any:
+        rows = chain[0].read.remote(path)
+        for stage in chain[1:-1]:
+            rows = stage.mirror.remote(rows)
+        return chain[-1].summed.remote(rows)
+
+    ray.get([through(chain, paths[0]) for chain in chains])
+    started, sums = time.perf_counter(), list[Any]()
+    for number, path in enumerate(paths):
+        if number >= _BARE_BATCHES_IN_FLIGHT:
+            ray.wait([sums[number - _BARE_BATCHES_IN_FLIGHT]])
+        sums.append(through(chains[number % _TASKS], path))
+    totals = _summed(pa.concat_tables(ray.get(sums))).to_pydict().values()
+    steady_s = time.perf_counter() - started
+    return Report(_by_label(zip(*totals, strict=True)), steady_s)
+
+
+@case
+def shapes_bolt_stages(bench: Bench) -> Iterator[Result]:
+    """Ten shuffled stages of batch bolts, an actor for each task, beside bare Ray actors."""
+    files, bare = bench.size(quick=128, full=256), "Bare Ray actors"
+    folder, sums = _input("batch-stages", files)
+    contenders = {
+        "raystorm": Function(with_acks, folder, _bolt_stages),
+        bare: Function(on_bare_actors, folder),
+    }
+    runs = bench.race(contenders, check=lambda _, got: check_totals(got, sums))
+    rates = Rates(runs, _SHAPES["batch-stages"].rows * files, "rows/s")
+    return rates.beside([bare], f"Ten stages of batch code, {_ACKED}", at_least=0.75)
+
+
+def start_up(folder: Path, name: str) -> Report:
+    started = time.perf_counter()
+    with _sums_of(folder, name) as running:
+        figures = {"s": time.perf_counter() - started}
+        report = _timed(running, lambda: running.state("sums").rows())
+        return replace(report, figures=figures | {"mb": private_mb(process_tree())})
+
+
+@case
+def shapes_start(bench: Bench) -> Iterator[Result]:
+    """What ten shuffled stages add to the start-up and the memory of a sum."""
+    (folder, sums), bare = _input("batch-stages", 64), "The same job without them"
+    contenders = {
+        "raystorm": Function(start_up, folder, "batch-stages"),
+        bare: Function(start_up, folder, "integer"),
+    }
+    runs = bench.race(contenders, check=lambda _, got: check_totals(got, sums))
+    ours, theirs = (run.figures for run in runs.values())
+    yield Result("Ten stages: start-up", "s", ours["s"], bare, theirs["s"], at_most=1.15)
+    yield Result("Ten stages: memory", "MB", ours["mb"], bare, theirs["mb"], at_most=1.15)

@@ -19,11 +19,11 @@ from wordcount_bytewax import Total
 
 SETTINGS = exchange.settings()
 SHAPE, KEYS = SETTINGS["shape"], SETTINGS["keys"]
-IN_ARROW = SHAPE in ("integer", "two-keys", "wide", "batch-stages")
+IN_ARROW = SHAPE in ("integer", "two-keys", "wide", "batch-stages", "keyed-stages")
 BATCH_ROWS = 4 if SHAPE == "megabyte" else 500_000 if IN_ARROW else 50_000
 #: Arrow batches are summed several at a time, since each sum makes an item of every key.
 BATCHES_AT_ONCE = 2 if SHAPE == "wide" else 8
-STAGES = 10
+STAGES, KEYED_STAGES = 10, 4
 #: Rows go to a worker by one of this many labels, in bulk, so that each is not an item to route.
 BUCKETS = 16 if IN_ARROW else 64
 
@@ -74,10 +74,18 @@ def batches_by_bucket(batches):
             yield str(bucket), batch.filter(pc.equal(buckets, bucket))
 
 
-def repartitioned(items, by_bucket, function):
-    keyed = op.flat_map_batch("bucket", items, by_bucket)
-    results = op.stateful_batch("each", keyed, lambda _: Each(lambda parts: [function(parts)]))
-    return op.flat_map("items", results, lambda result: result[1])
+def repartitioned(items, by_bucket, function, name="once"):
+    keyed = op.flat_map_batch(f"bucket_{name}", items, by_bucket)
+    each = op.stateful_batch(f"each_{name}", keyed, lambda _: Each(lambda parts: [function(parts)]))
+    return op.flat_map(f"items_{name}", each, lambda result: result[1])
+
+
+def rotate_keys(parts):
+    """The parts are joined, or each repartition would make the batches smaller."""
+    batch = pa.concat_batches(parts)
+    first = pc.divide(batch["key"], 1000)
+    key = pc.subtract(pc.multiply(batch["key"], 10), pc.multiply(first, 9999))
+    return [pa.record_batch({"key": key, "value": batch["value"]})]
 
 
 def shuffled_stages(parts, function):
@@ -130,6 +138,9 @@ def steps(items):
         )
     if SHAPE == "batch-stages":
         return shuffled_stages(items, mirror_batch)
+    if SHAPE == "keyed-stages":
+        for number in range(KEYED_STAGES):
+            items = repartitioned(items, batches_by_bucket, rotate_keys, name=number)
     return items
 
 

@@ -14,7 +14,7 @@ import spark_session
 
 SETTINGS = exchange.settings()
 SHAPE = SETTINGS["shape"]
-STAGES = 10
+STAGES, KEYED_STAGES = 10, 4
 PAIR = "key long, value long"
 BATCH_ROWS = {"megabyte": 4, "wide": 10_000}.get(SHAPE, 50_000)
 TUNING = {
@@ -74,6 +74,13 @@ def mirror_batches(batches):
         yield pa.record_batch({"key": batch["key"], "value": pc.negate(batch["value"])})
 
 
+def rotate_keys(batches):
+    for batch in batches:
+        first = pc.divide(batch["key"], 1000)
+        key = pc.subtract(pc.multiply(batch["key"], 10), pc.multiply(first, 9999))
+        yield pa.record_batch({"key": key, "value": batch["value"]})
+
+
 look_at_blob = each_row(lambda row: (row[0], row[1] * (len(row[2]) >> 20)))
 # Spark has no type for a Python object, so one travels as its pickle.
 box = each_row(lambda row: (row[0], pickle.dumps(Fraction(row[1]))), "number", "binary")
@@ -91,6 +98,12 @@ def shuffled_stages(rows, function):
     return rows
 
 
+def keyed_stages(rows):
+    for _ in range(KEYED_STAGES):
+        rows = by_key(rows, rotate_keys)
+    return rows
+
+
 STEPS = {
     "integer": lambda rows: rows,
     "two-keys": lambda rows: rows,
@@ -100,6 +113,7 @@ STEPS = {
     "objects": lambda rows: by_key(rows.mapInArrow(box, "key long, number binary"), unbox),
     "row-stages": lambda rows: shuffled_stages(rows, mirror_rows),
     "batch-stages": lambda rows: shuffled_stages(rows, mirror_batches),
+    "keyed-stages": keyed_stages,
 }
 
 

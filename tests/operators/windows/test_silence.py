@@ -29,7 +29,7 @@ def test_writers_that_flush_in_turn_lose_no_row(writers):
 
 def test_the_slowest_partition_holds_the_watermark_until_it_is_idle():
     topic = Topic("busy", "slow", "silent")
-    app, counts, late = counted(Tumbling(10), topic, idle_s=4)
+    app, counts, late = counted(Tumbling(10), topic, idle_s=3.5)
     with Simulation(app, collect=[counts, late]) as sim:
         for second in range(12):
             topic.rows["busy"] += at(100 + 10 * second)
