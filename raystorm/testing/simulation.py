@@ -74,7 +74,10 @@ class Simulation:
         self.space = temporary_space() if space is None else Space(space)
         stand_ins = {**self._feeds, **self._captures, **(replace or {})}
         graph = topology.build(space=self.space, collect=tuple(collect), replace=stand_ins)
-        graph = resumed(dataclasses.replace(graph, is_durable=space is not None))
+        if start_time is None:
+            start_time = math.ceil(time.time() / 60) * 60.0
+        graph = dataclasses.replace(graph, is_durable=space is not None, started_at=start_time)
+        graph = resumed(graph)
         self._schemas = {
             stream_label(component.name, stream): schema
             for component in graph.components.values()
@@ -91,7 +94,7 @@ class Simulation:
             graph,
             seed=seed,
             faults=faults,
-            start_time=math.ceil(time.time() / 60) * 60.0 if start_time is None else start_time,
+            start_time=start_time,
             on_event=self._on_event,
             on_output=self._on_output,
             on_error=self._on_error,

@@ -105,6 +105,8 @@ class Graph:
     backlogged: frozenset[str] = frozenset()
     #: Where dead letters go, if not to `space`.
     separate_letter_space: Space | None = None
+    #: The wall time before the input was listed. What came later may be left for the next run.
+    started_at: float = 0.0
 
     @property
     def tasks(self) -> list[TaskId]:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 from collections.abc import Mapping
 from typing import Any, Self, Unpack, get_args
 
@@ -144,6 +145,7 @@ class Topology:
         replace: Mapping[str, Any] | None = None,
         on_cluster: bool = False,
     ) -> Graph:
+        started_at = time.time()
         nodes, space = self._completed(replace or {}), space or temporary_space()
         collected = list(dict.fromkeys(map(self._collectable, collect)))
         nodes = with_gates_set(nodes, collected)
@@ -175,6 +177,7 @@ class Topology:
             sources,
             is_transactional=True,
             replan=Replanner.of(nodes, collected, self._parallelism, on_cluster),
+            started_at=started_at,
             functions={
                 str(nodes[name].function): Function(
                     planned.stage_of[name],

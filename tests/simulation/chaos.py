@@ -128,14 +128,33 @@ class Chaos(World):
         self.is_stopping = True
         self.command(Coordinator.stop)
 
+    def end_run(self):
+        self.runs_again = False
+        self.stop()
+        self.run_until(lambda: self.has_reached(Status.STOPPED), "stop")
+
+    def start_run(self, graph):
+        self.graph, self.is_stopping, self.runs_again = graph, False, True
+        self.overseer.dismiss()
+        self.start_coordinator()
+
+    def aim_anew(self):
+        """Faults come early, so a later part of a long trial would have none."""
+        self._countdowns, self._budget = {}, max(self._budget, _MOST_FAULTS // 3)
+
+    def wait(self, seconds):
+        until = self.now + seconds
+        self.schedule(until, lambda: None)
+        self.run_until(lambda: self.now >= until, "let time pass")
+
     def hear(self, event):
         super().hear(event)
         if isinstance(event, StatusChanged):
+            if event.error:
+                self.model.on_failure(event.error)
             require(event.error is None, "it recovers from every fault", event.error)
             if event.status is Status.STOPPED and self.runs_again:
-                self.is_stopping = False
-                self.overseer.dismiss()
-                self.start_coordinator()
+                self.start_run(self.graph)
 
     def may_strike(self, name, *own_faults):
         """Perhaps a fault strikes. One of `own_faults` is returned, for the caller to carry out."""

@@ -20,6 +20,9 @@ class Model:
     def build(self, space):
         raise NotImplementedError
 
+    def feed(self, space):
+        """Add to the input while the topology runs. Most have all of theirs from the start."""
+
     def on_drained(self, space):
         raise NotImplementedError
 
@@ -36,6 +39,9 @@ class Model:
         pass
 
     def on_event(self, event):
+        pass
+
+    def on_failure(self, error):
         pass
 
     def tasks(self):
@@ -78,5 +84,5 @@ class _Reader(rs.Reader):
         if self.log.replays != "longer":
             count = min(count, max_rows)
         self.position = min(start + count, len(self.rows) if until is None else until)
-        self.ended = self.position == len(self.rows)
+        self.ended = self.log.bounded and self.position == len(self.rows)
         return self.rows[start : self.position]

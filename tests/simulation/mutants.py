@@ -8,6 +8,9 @@ from raystorm.engine.acking.ack_buffer import AckBuffer
 from raystorm.engine.acking.pending import Pending
 from raystorm.engine.acking.saved_state import SavedState
 from raystorm.engine.messages import Data
+from raystorm.engine.transactions.protocol import LATEST
+from raystorm.engine.transactions.shared_watermark import SharedWatermark
+from raystorm.engine.transactions.watermarks import Reach
 from raystorm.engine.transport.links import Transport
 from raystorm.engine.transport.router import Router
 from raystorm.space import state_layout, state_writer
@@ -16,6 +19,7 @@ from raystorm.space.transaction_log import LogWriter
 from raystorm.state.maps import MapState, SpaceMap
 
 from .chaos import Process
+from .timed import IN_ORDER
 
 EXACT = "state is exactly what is committed"
 FENCED = "the superseded cannot write"
@@ -82,14 +86,23 @@ def _credits_twice(credit, *arguments):
     credit(*arguments)
 
 
+def _closes_the_present(closing_time, reach, latest, _):
+    return closing_time(reach, latest, LATEST)
+
+
+def _silence_is_enough(note, watermark, *arguments):
+    note(watermark, *arguments)
+    watermark._overtaken_at = LATEST
+
+
 MUTANTS = {
-    "txid: a map applies a replay again": Mutant(MapState, "_before", _txid_always_new, EXACT, 49),
-    "txid: a reader looks ahead": Mutant(CommittedState, "refresh", _reads_ahead, EXACT, 1),
-    "txid: recovery undoes nothing": Mutant(state_layout, "last_txid", lambda *_: 0, EXACT, 41),
-    "fence: not on a task's state": Mutant(state_writer, "Guard", _nothing, FENCED, 31),
-    "fence: not on a map in the space": Mutant(SpaceMap, "guard_with", _nothing, FENCED, 339),
-    "fence: not on the log": Mutant(LogWriter, "_write", _unguarded, FENCED, 27),
-    "fence: anyone may take it": Mutant(LogWriter, "_take_fence", _forgets_its_rank, FENCED, 27),
+    "txid: a map applies a replay again": Mutant(MapState, "_before", _txid_always_new, EXACT, 63),
+    "txid: a reader looks ahead": Mutant(CommittedState, "refresh", _reads_ahead, EXACT, 3),
+    "txid: recovery undoes nothing": Mutant(state_layout, "last_txid", lambda *_: 0, EXACT, 427),
+    "fence: not on a task's state": Mutant(state_writer, "Guard", _nothing, FENCED, 83),
+    "fence: not on a map in the space": Mutant(SpaceMap, "guard_with", _nothing, FENCED, 463),
+    "fence: not on the log": Mutant(LogWriter, "_write", _unguarded, FENCED, 39),
+    "fence: anyone may take it": Mutant(LogWriter, "_take_fence", _forgets_its_rank, FENCED, 59),
     "ack: edges are not tracked": Mutant(AckBuffer, "open_edge", lambda *_: 0, WHOLE_TREE, 0),
     "ack: held rows are not tracked": Mutant(AckBuffer, "hold", _nothing, WHOLE_TREE, 2),
     "ack: failures are not reported": Mutant(AckBuffer, "fail", _nothing, WHOLE_TREE, 84),
@@ -97,13 +110,19 @@ MUTANTS = {
     "ack: state is not saved": Mutant(
         SavedState, "save", _nothing, "state is saved before the ack", 26
     ),
-    "link: repeats are taken": Mutant(Transport, "open", _takes_repeats, "no hang", 10),
+    "link: repeats are taken": Mutant(Transport, "open", _takes_repeats, "no hang", 300),
     "link: the last goes first": Mutant(Transport, "add", _pushes_in, "rows keep their order", 72),
     "link: credit counts twice": Mutant(
-        Router, "add_credit", _credits_twice, "queues are bounded", 300
+        Router, "add_credit", _credits_twice, "queues are bounded", 312
+    ),
+    "time: an end closes the present": Mutant(
+        Reach, "closing_time", _closes_the_present, IN_ORDER, 37
+    ),
+    "time: an idle writer is left out": Mutant(
+        SharedWatermark, "note", _silence_is_enough, IN_ORDER, 5
     ),
     "collect: the commit does not wait": Mutant(
-        Process, "undelivered", _all_delivered, "no collected row is lost", 215
+        Process, "undelivered", _all_delivered, "no collected row is lost", 529
     ),
     "collect: the ack does not wait": Mutant(
         Process, "undelivered", _all_delivered, "no collected row is lost", 332

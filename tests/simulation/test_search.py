@@ -42,7 +42,7 @@ MUST_OCCUR = [
     *("Broker", "Log", "Rows", "Batches", "Holding", "Tally", "Picky", "fan-in", "diamond"),
     *("opaque source", "transactional source", "batch spout", "empty transaction", "join"),
     *("state in the space", "opaque map", "transactional map", "opaque own", "dead letters"),
-    *("window", "collected", "answered call"),
+    *("window", "collected", "answered call", "rerun", "idle writers", "window of windows"),
 ]
 
 

@@ -14,6 +14,7 @@ from raystorm.space import state_writer
 from .chaos import Chaos, Violation
 from .plain import PlainModel
 from .store import FaultyStore
+from .timed import TimedModel
 from .transactional import TridentModel
 
 
@@ -33,8 +34,8 @@ class Trial:
 
 
 def run(seed):
-    """Odd seeds are Trident's."""
-    chaos = Chaos(seed, TridentModel if seed % 2 else PlainModel)
+    """Odd seeds are Trident's, and one in eight of those is about time."""
+    chaos = Chaos(seed, TimedModel if seed % 16 == 5 else TridentModel if seed % 2 else PlainModel)
     model, broken, details = chaos.model, None, ""
     with ExitStack() as stack:
         stack.enter_context(patch.object(spaces, "_open_folder", lambda _: FaultyStore(chaos)))
@@ -55,9 +56,8 @@ def run(seed):
 def _run(chaos, model, space):
     chaos.graph = model.build(space)
     chaos.start_coordinator()
+    model.feed(space)
     chaos.run_until(lambda: chaos.has_reached(rs.Status.DRAINED), "drain")
     model.on_drained(space)
-    chaos.runs_again = False
-    chaos.stop()
-    chaos.run_until(lambda: chaos.has_reached(rs.Status.STOPPED), "stop")
+    chaos.end_run()
     model.on_stopped(space)

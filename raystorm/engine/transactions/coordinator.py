@@ -118,7 +118,7 @@ class Transactions:
         timing: Timing | None,
         is_one_transaction: bool = False,
     ) -> None:
-        self._timing, self._started_at = timing, host.wall_time()
+        self._timing = timing
         self._is_one_transaction = is_one_transaction
         self._time: Watermarks | None = None
         self._host, self._transport, self._log = host, transport, log
@@ -270,7 +270,7 @@ class Transactions:
         self._attempt, self.committed_txid = found.attempt, found.committed_txid
         self._replays = deque(found.replays())
         if self._timing:
-            self._time = Watermarks(self._timing, found.time, self._started_at)
+            self._time = Watermarks(self._timing, found.time, self._graph.started_at)
         self._release()
         for task in self._graph.tasks:
             own = [name for name, stage in self._roles.sources.items() if stage == task.component]

@@ -2,11 +2,9 @@
 
 The slowest partition holds it back. One that is silent cannot do so for ever, for it may be a file
 that has been rotated. But it may as well be a writer that flushes now and then, so silence alone is
-not enough: it is left out only once another partition has *overtaken* it, by delivering rows
-
-- as a new partition,
-- without a break for the idle time, or
-- in a second burst, which writers that flush equally often never do to each other.
+not enough. It is left out only once it has been *overtaken*: since it went idle, a new partition
+has had rows, or another has had rows twice, the idle time apart. Writers that flush equally often
+never do that to each other.
 """
 
 from collections.abc import Mapping
@@ -26,9 +24,8 @@ class SourceTiming(NamedTuple):
 @dataclass
 class _Partition:
     time: PartitionTime
-    #: When it was found or last came out of a silence, and the time before that.
-    woke_at: int
-    woke_before: int
+    #: When it was found, and then when it had rows, brought up to date once in each idle time.
+    active_at: int
     idle_since: int = LATEST
 
 
@@ -39,7 +36,7 @@ class _Standing(NamedTuple):
 
 
 class SharedWatermark:
-    """Good for one attempt."""
+    """A new attempt starts a new one."""
 
     def __init__(self, sources: Mapping[str, SourceTiming]) -> None:
         self.sources = sources
@@ -63,17 +60,14 @@ class SharedWatermark:
     def note(self, source: str, times: Mapping[str, PartitionTime], now: int) -> None:
         self._standing = None
         for name, time in times.items():
-            known = self._partitions[source].setdefault(name, _Partition(time, now, now))
+            known = self._partitions[source].setdefault(name, _Partition(PartitionTime(), now))
             before, known.time = known.time, time
-            has_rows = time.rows > (0 if before is time else before.rows)
-            if before.status == "idle" and (has_rows or time.status != "idle"):
-                known.woke_before, known.woke_at, known.idle_since = known.woke_at, now, LATEST
-            if time.status == "idle":
-                known.idle_since = min(known.idle_since, now)
-            if has_rows:
-                is_steady = now - known.woke_at >= self._idle
-                overtakes_at = now if is_steady else known.woke_before
-                self._overtaken_at = max(self._overtaken_at, overtakes_at)
+            if time.rows > before.rows:
+                known.idle_since = LATEST
+                if not before.rows or now >= known.active_at + self._idle:
+                    self._overtaken_at = max(self._overtaken_at, known.active_at)
+                    known.active_at = now
+            known.idle_since = min(known.idle_since, now) if time.status == "idle" else LATEST
 
     def pause(self) -> None:
         self._rest = None

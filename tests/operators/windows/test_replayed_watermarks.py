@@ -18,6 +18,7 @@ def attempt(log, wall_time, newest_rows):
     """Seal a transaction for each time given, or an empty one for None, and commit nothing."""
     graph = SimpleNamespace(
         tasks=[READER],
+        started_at=0.0,
         tasks_of=lambda _: [READER],
         inputs_of=lambda _: {},
         collected={},

@@ -27,20 +27,21 @@ def test_writers_that_flush_in_turn_lose_no_row(writers):
     assert waiting.endswith("the input is silent")
 
 
-def test_the_slowest_partition_holds_the_watermark_until_it_is_idle():
+def test_the_slowest_partition_holds_the_watermark_until_it_is_left_behind():
     topic = Topic("busy", "slow", "silent")
     app, counts, late = counted(Tumbling(10), topic, idle_s=3.5)
     with Simulation(app, collect=[counts, late]) as sim:
-        for second in range(12):
+        for second in range(14):
             topic.rows["busy"] += at(100 + 10 * second)
             topic.rows["slow"] += at(105, key="b") * (second < 3)
             sim.advance(1)
-            assert bool(sim.output(counts)) == (second >= 6), second
+            # It is idle after 4 s, and the other must then go on for 4 s more.
+            assert second >= 2 + 4 + 4 or not sim.output(counts), second
         assert ("b", 100, 110, 3) in sim.output(counts)
-        topic.rows["slow"] += at(106, 215, key="b")
+        topic.rows["slow"] += at(106, 235, key="b")
         sim.advance(1)
     assert sim.output(late) == [("b", 106)]
-    assert len(sim.output(counts)) == 12
+    assert len(sim.output(counts)) == 14
 
 
 def test_a_partition_whose_rows_are_all_filtered_out_is_silent():
