@@ -25,7 +25,7 @@ OTHERS = (
     "raystorm.connectors.redis_stream.RedisStream",
     "raystorm.space.stream.Stream",
     "raystorm.space.table.Table",
-    "raystorm.space.state_reader.CommittedState",
+    "raystorm.state.committed.CommittedState",
 )
 #: Users do not construct these.
 HANDED_OUT = {

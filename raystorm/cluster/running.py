@@ -31,7 +31,7 @@ from raystorm.errors import ClusterError, TopologyError, TransientError, Unknown
 from raystorm.space.backend import Lock
 from raystorm.space.collected import Backlog
 from raystorm.space.errors import SpaceError
-from raystorm.space.state_reader import CommittedState
+from raystorm.state.committed import CommittedState
 from raystorm.topology.graph import Graph
 from raystorm.topology.naming import look_up
 from raystorm.topology.sources import Source

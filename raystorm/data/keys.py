@@ -1,4 +1,4 @@
-"""The key hash, and the key groups that deal keys to tasks.
+"""The key hash, and the ranges of it that deal keys to tasks.
 
 Stored state depends on these values, so they never change. All arithmetic is modulo 2**64, and
 `mix` is the SplitMix64 finaliser.
@@ -16,7 +16,7 @@ Stored state depends on these values, so they never change. All arithmetic is mo
 
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -28,9 +28,12 @@ from raystorm.data.codecs import ObjectType, map_entries
 
 Hashes = npt.NDArray[np.uint64]
 
-#: How many groups keys fall into, and so the most tasks that a key grouping can keep busy.
+#: Up to this many tasks, each owns whole *key groups*, which are the shards of a user's own state.
 KEY_GROUPS = 128
 GROUP_SHIFT = np.uint64(57)
+#: The bits of a hash that can have a say in which task owns it.
+_OWNER_BITS = 16
+OWNER_MASK = np.uint64(2**64 - 2 ** (64 - _OWNER_BITS))
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _NULL = np.uint64(0x6A09E667F3BCC908)
@@ -41,12 +44,50 @@ _MICROSECONDS = {"s": 1_000_000, "ms": 1_000, "us": 1}
 _BLOCK_ROWS = 1 << 14
 
 
+class HashRange(NamedTuple):
+    """Both ends are included."""
+
+    low: int = 0
+    high: int = 2**64 - 1
+
+    def __str__(self) -> str:
+        return f"{self.low:016x}-{self.high:016x}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*(int(end, 16) for end in text.split("-")))
+
+    def overlaps(self, low: int, high: int) -> bool:
+        return low <= self.high and self.low <= high
+
+
 def hash_keys(columns: Sequence[pa.Array]) -> Hashes:
     """One hash per row. Keys that are equal in Python have the same hash."""
     hashes = _hash_column(columns[0])
     for column in columns[1:]:
         hashes = _mix(hashes * _GOLDEN + _hash_column(column))
     return hashes
+
+
+def key_hashes(columns: Sequence[pa.Array], rows: int) -> Hashes:
+    """`hash_keys`, where a key may have no fields."""
+    return hash_keys(columns) if columns else np.zeros(rows, np.uint64)
+
+
+def owners(hashes: Hashes, task_count: int) -> Indices:
+    """The task that owns each hash. A task owns one range of them."""
+    bits = _deciding_bits(task_count)
+    return (hashes >> np.uint64(64 - bits)).view(np.int64) * task_count >> bits
+
+
+def owned_hashes(task_index: int, task_count: int) -> HashRange:
+    bits = _deciding_bits(task_count)
+    start, stop = (-(-(index << bits) // task_count) for index in (task_index, task_index + 1))
+    return HashRange(start << 64 - bits, (stop << 64 - bits) - 1)
+
+
+def _deciding_bits(task_count: int) -> int:
+    return 64 - int(GROUP_SHIFT) if task_count <= KEY_GROUPS else _OWNER_BITS
 
 
 def key_groups(hashes: Hashes) -> Indices:

@@ -13,10 +13,12 @@ from raystorm.data import batches
 from raystorm.data.folds import Fold
 from raystorm.data.keys import KEY_GROUPS, group_owners, hash_keys, key_groups
 from raystorm.data.schema import Schema
+from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Message
 from raystorm.engine.transactions.protocol import Begin, Transaction
 from raystorm.engine.user_code.collector import Outlets
 from raystorm.engine.user_code.retry import retry
+from raystorm.errors import TopologyError
 from raystorm.operators.aggregate import Folding
 from raystorm.operators.aggregators import Reducer
 from raystorm.operators.base import Gathering, Step, StepContext, visible
@@ -29,6 +31,9 @@ from raystorm.state.maps import MapState
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.functions import declaration_of
 
+#: The work of a commit. It yields its results, and None wherever else it can pause.
+Work = Iterator[pa.RecordBatch | None]
+
 
 class Persisting(Step):
     commits = True
@@ -39,8 +44,48 @@ class Persisting(Step):
         raise NotImplementedError
 
 
+class Committing(Persisting):
+    """Commits a little at a time, while the next stage has room. In between, queries get a turn."""
+
+    def open(self, context: StepContext) -> None:
+        super().open(context)
+        self._work: tuple[Transaction, Work] | None = None
+
+    def on_message(self, message: Message) -> None:
+        if isinstance(message, Begin):
+            self._work = None
+
+    def finish(self, scope: Scope) -> None:
+        assert isinstance(scope, Transaction)
+        self._work = scope, self._commit(scope)
+        self.context.task.host.wake()
+
+    def poll(self) -> float:
+        context = self.context
+        if self._work is None or not context.stage.is_open(context.name):
+            return NEVER
+        (scope, work), self._work = self._work, None
+        try:
+            context.enter(scope)
+            for batch in () if context.stage.is_stale(scope) else work:
+                if batch is not None:
+                    context.emit(scope, batch)
+                self._work = scope, work
+                break
+            else:
+                context.done(scope)
+        except TopologyError:
+            raise
+        except Exception as error:
+            context.stage.fail(context.name, scope, None, error)
+        return context.task.host.now()
+
+    def _commit(self, scope: Transaction) -> Work:
+        raise NotImplementedError
+
+
 @dataclass(kw_only=True)
-class KeptAggregate(Persisting):
+class KeptAggregate(Committing):
     fold: Fold
     #: None for state in the space.
     map_state: MapState | None
@@ -61,32 +106,34 @@ class KeptAggregate(Persisting):
         super().open(context)
         self.store: Store
         if self.map_state is None:
-            self.store = SpaceStore(context, context.name, self.fold, self.cache_bytes)
+            self.store = SpaceStore(context, self.fold, self.cache_bytes)
         else:
             self.store = MapStore(context, self.map_state, self.fold)
 
     def on_message(self, message: Message) -> None:
+        super().on_message(message)
         if isinstance(message, Begin):
             self.store.begin(message.fence)
 
     def close(self) -> None:
         self.store.close()
 
-    def _write(self, scope: Scope, keys: list[pa.Array], rows: int, delta: Delta) -> None:
-        assert isinstance(scope, Transaction)
-        new = self.store.update(scope.txid, keys, rows, delta, read_back=self.is_followed)
-        if new is not None and self.is_followed:
-            self.context.emit(scope, self.fold.finish(new))
+    def _commit(self, scope: Transaction) -> Work:
+        if (update := self._update(scope)) is not None:
+            yield self.store.update(scope.txid, *update, read_back=self.is_followed)
+        yield from self.store.save(scope)
+
+    def _update(self, scope: Scope) -> tuple[list[pa.Array], int, Delta] | None:
+        """The transaction's distinct keys, their number, and what it adds to them."""
+        raise NotImplementedError
 
 
 @dataclass(kw_only=True)
 class PersistPartials(KeptAggregate, Folding):
-    def finish(self, scope: Scope) -> None:
-        delta = self._take(scope)
-        if len(delta):
-            keys = [delta[name] for name in self.fold.keys.names]
-            self._write(scope, keys, len(delta), lambda _: delta)
-        self.context.done(scope)
+    def _update(self, scope: Scope) -> tuple[list[pa.Array], int, Delta] | None:
+        if not len(delta := self._take(scope)):
+            return None
+        return [delta[name] for name in self.fold.keys.names], len(delta), lambda _: delta
 
 
 @dataclass(kw_only=True)
@@ -95,10 +142,10 @@ class PersistRows(KeptAggregate, Gathering):
 
     reducers: Mapping[str, Reducer]
 
-    def complete(self, scope: Scope, *inputs: pa.RecordBatch) -> None:
-        (batch,) = inputs
-        if not len(batch):
-            return
+    def _update(self, scope: Scope) -> tuple[list[pa.Array], int, Delta] | None:
+        [held] = self.scopes.pop(scope, [[]])
+        if not len(batch := self.context.inputs[0].concat(held)):
+            return None
         groups = self.fold.groups_of(batch)
         grouped = GroupedRows(self.context.inputs[0], batch, groups)
 
@@ -109,7 +156,7 @@ class PersistRows(KeptAggregate, Gathering):
                 reduced[part] = codec.to_array(grouped.reduce(reducer, codec.to_list(old()[part])))
             return self.fold.reduce(batch, groups, given=reduced)
 
-        self._write(scope, groups.keys, groups.count, delta)
+        return groups.keys, groups.count, delta
 
 
 @dataclass

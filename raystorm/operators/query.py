@@ -16,7 +16,8 @@ from raystorm.operators.apply import Apply
 from raystorm.operators.base import Step, StepContext, joined
 from raystorm.operators.persist import KeptAggregate, PartitionPersist
 from raystorm.operators.scopes import Scope
-from raystorm.operators.stores import SpaceStore, Store
+from raystorm.operators.stores import MapStore
+from raystorm.state.committed import CommittedState
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
 from raystorm.topology.components import BatchBolt, Bolt
@@ -60,21 +61,23 @@ class QueryAggregate(_Query):
 
     def open(self, context: StepContext) -> None:
         super().open(context)
-        self._own = None
-        if self.cache_bytes is not None:
-            self._own = SpaceStore(context, self.state, self.fold, self.cache_bytes)
+        self._committed: CommittedState | None = None
 
     def _ask(self, keys: pa.RecordBatch) -> tuple[pa.RecordBatch, Any]:
-        store: Store
-        if self._own:
-            store = self._own
-        else:
+        columns = [k.cast(t) for k, t in zip(keys.columns, self.fold.keys.arrow.types, strict=True)]
+        results, _ = self._store().lookup(columns, len(keys))
+        return results.select(self.fold.values.names), None
+
+    def _store(self) -> CommittedState | MapStore:
+        if self.cache_bytes is None:
             owner = self.context.stage.step(self.state)
             assert isinstance(owner, KeptAggregate)
-            store = owner.store
-        columns = [k.cast(t) for k, t in zip(keys.columns, self.fold.keys.arrow.types, strict=True)]
-        results = store.lookup(columns, len(keys)).results(self.fold)
-        return results.select(self.fold.values.names), None
+            assert isinstance(owner.store, MapStore)
+            return owner.store
+        if self._committed is None:
+            place = self.context.user.space.records, self.context.user.topology, self.state
+            self._committed = CommittedState(*place, self.fold, self.cache_bytes)
+        return self._committed
 
 
 @dataclass

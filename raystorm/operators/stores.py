@@ -1,21 +1,23 @@
 """Where a persistent aggregate lives: in the space, or in a backing map."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from raystorm.data import overflow
+from raystorm.data.batches import Mask
 from raystorm.data.folds import Fold
 from raystorm.data.groups import hashable
-from raystorm.data.overflow import Merged
+from raystorm.data.keys import owned_hashes
+from raystorm.engine.transactions.protocol import Saved, Transaction
 from raystorm.engine.user_code.retry import retry
 from raystorm.operators.base import StepContext
-from raystorm.space.state_reader import CommittedState
-from raystorm.space.state_writer import StateWriter
+from raystorm.state.aggregates import Aggregates
 from raystorm.state.maps import Key, MapState
+from raystorm.state.store import TransactionalStore
 
 #: The transaction's own partial results. It is given a way to read the stored ones, if it must.
 Delta = Callable[[Callable[[], pa.RecordBatch]], pa.RecordBatch]
@@ -28,66 +30,62 @@ class Store(Protocol):
     def update(
         self, txid: int, keys: Sequence[pa.Array], rows: int, delta: Delta, *, read_back: bool
     ) -> pa.RecordBatch | None:
-        """Add to the partial results of distinct keys and, if asked, give the new ones."""
+        """Add to the partial results of distinct keys and, if asked, give their new results."""
 
-    def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged: ...
+    def save(self, scope: Transaction) -> Iterator[None]:
+        """End each transaction, even one with no rows. It yields between spells of work."""
 
     def close(self) -> None: ...
 
 
+def open_store(context: StepContext, fence: bytes, cache_bytes: int) -> TransactionalStore:
+    """This task's share of the step's state."""
+    user = context.user
+    hashes = owned_hashes(user.task_index, user.task_count)
+    place = user.space.records, user.topology, context.name
+    return TransactionalStore(*place, hashes, fence, cache_bytes)
+
+
 class SpaceStore:
-    def __init__(self, context: StepContext, name: str, fold: Fold, cache_bytes: int) -> None:
-        self._context, self._name, self._fold, self._cache_bytes = (
-            context.user,
-            name,
-            fold,
-            cache_bytes,
-        )
-        self._reader: CommittedState | None = None
-        self._writer: StateWriter | None = None
+    def __init__(self, context: StepContext, fold: Fold, cache_bytes: int) -> None:
+        self._context, self._fold, self._cache_bytes = context, fold, cache_bytes
+        self._loaded: tuple[TransactionalStore, Aggregates] | None = None
         self._fence = b""
 
     def begin(self, fence: bytes) -> None:
-        self._fence, self._writer = fence, None
+        self._fence, self._loaded = fence, None
 
     def update(
         self, txid: int, keys: Sequence[pa.Array], rows: int, delta: Delta, *, read_back: bool
     ) -> pa.RecordBatch | None:
-        fold = self._fold
-
-        @cache
-        def old() -> Merged:
-            return self.lookup(keys, rows)
-
-        if self._writer is None:
-            records, topology = self._context.space.records, self._context.topology
-            self._writer = StateWriter(
-                records, topology, self._name, self._open().fold, self._fence
-            )
-        written, new = delta(lambda: old().partial), None
+        _, state = self._load(txid)
+        fold, old = state.fold, cache(partial(state.lookup, keys, rows))
+        written, new = state.count_distinct(delta(lambda: old().partial)), None
         whole_values = [name for name, part in fold.parts.items() if part.merge == "custom"]
-        if read_back or whole_values or self._writer.may_overflow(written):
+        if read_back or whole_values or state.may_overflow(written):
             new = overflow.add_or_refuse(fold, old(), written)
             for name in whole_values:
                 written = written.set_column(written.schema.get_field_index(name), name, new[name])
             new = new.filter(old().is_sound) if old().failed else new
-        self._writer.write(txid, written)
-        return new
+        state.add(written)
+        return fold.finish(new) if read_back else None
 
-    def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged:
-        stored = self._open().lookup(keys, rows)
-        return stored._replace(partial=stored.partial.select(self._fold.partial.names))
+    def save(self, scope: Transaction) -> Iterator[None]:
+        store, state = self._load(scope.txid)
+        yield from state.compact()
+        if changes := store.save(state.parts):
+            self._context.task.tell_coordinator(Saved(scope, changes, {}))
 
     def close(self) -> None:
         pass
 
-    def _open(self) -> CommittedState:
-        if self._reader is None:
-            records, topology = self._context.space.records, self._context.topology
-            self._reader = CommittedState(
-                records, topology, self._name, self._fold, self._cache_bytes
-            )
-        return self._reader
+    def _load(self, txid: int) -> tuple[TransactionalStore, Aggregates]:
+        if self._loaded is None:
+            store = open_store(self._context, self._fence, self._cache_bytes)
+            store.begin(txid)
+            self._loaded = store, Aggregates(store.writer, self._fold, store.load(store.manifest()))
+        self._loaded[0].begin(txid)
+        return self._loaded
 
 
 class MapStore:
@@ -112,12 +110,16 @@ class MapStore:
             return self._to_values(self._fold.add(old, delta(lambda: old)))
 
         values = self._state.update(txid, self._to_keys(keys, rows), apply)
-        return self._to_partial(keys, values) if read_back else None
+        return self._fold.finish(self._to_partial(keys, values)) if read_back else None
 
-    def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged:
+    def save(self, scope: Transaction) -> Iterator[None]:
+        return iter(())
+
+    def lookup(self, keys: Sequence[pa.Array], rows: int) -> tuple[pa.RecordBatch, Mask]:
+        """The results for each of `rows` keys, and which of them have any."""
         values = self._state.get(self._to_keys(keys, rows))
         found = np.array([value is not None for value in values])
-        return Merged(self._to_partial(keys, values), found)
+        return self._fold.finish(self._to_partial(keys, values), found), found
 
     def close(self) -> None:
         retry(self._context.task, f"close of {self._context.name!r}", self._state.backing.close)

@@ -23,8 +23,8 @@ from raystorm.engine.transactions.watermarks import TimeRecord, Timing
 from raystorm.engine.transport.links import Transport
 from raystorm.space import collected, dead_letters
 from raystorm.space.errors import SpaceError
-from raystorm.space.records import Change, Delete
-from raystorm.space.state_layout import StateDescription, state_bucket
+from raystorm.space.records import Change
+from raystorm.space.state_layout import StateDescription
 from raystorm.space.transaction_log import LogWriter
 from raystorm.topology.graph import Graph
 
@@ -87,7 +87,7 @@ class _SpaceLog:
             self._graph.letter_space.records.write(changes)
             changes = []
         changes += self._backlogs(outcome.collected)
-        changes += [Delete(state_bucket(self._graph.name, s), key) for s, key in outcome.unused]
+        changes += outcome.state
         if self._code.timing:
             partitions = {
                 source: {name: _encoded_time(at) for name, at in moved.items()}

@@ -19,7 +19,7 @@ from raystorm.space.errors import QueryError, SpaceError, StreamFullError
 from raystorm.space.records import Change, Records
 
 #: Of all that a space stores, on any back end. See docs/space-format.md.
-FORMAT = 1
+FORMAT = 2
 #: The type of a table's column of packed values: lists, dicts, records or objects.
 CELLS = pa.large_binary()
 #: A column as it is read. One of type `CELLS` is a list, which spares it a copy.
@@ -53,6 +53,13 @@ class Span(NamedTuple):
     start: int = 0
     end: int = 0
     held_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class SetFormat(Change):
+    """From now on, releases that know only lower formats refuse to open the space."""
+
+    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +171,9 @@ class Backend(Records, Protocol):
 
     def exists(self) -> bool:
         """Whether a space was ever made here. This makes none."""
+
+    def stored_format(self) -> int:
+        """A new space has `FORMAT`. A higher number raises, as it does in every other call."""
 
     def spans(self, log: str) -> dict[int, Span]:
         """The partitions that were ever written to, at one moment."""

@@ -33,7 +33,11 @@ class Delete(Change):
 
 @dataclass(frozen=True, slots=True)
 class Clear(Change):
+    """Delete the records with `start <= key < stop`."""
+
     bucket: str
+    start: str = ""
+    stop: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ import pyarrow as pa
 from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.space import state_layout as layout
-from raystorm.space.records import Guard, GuardError, Put, Records
+from raystorm.space.records import Change, Delete, Guard, GuardError, Put, Records
 
 _MANIFEST = "manifest"
 _UNWRITTEN_BYTES = 64 << 20
@@ -121,7 +121,7 @@ class Shelf:
         self._stored.update(self._unwritten)
         self._unwritten, self._unwritten_bytes = {}, 0
 
-    def save(self, parts: Mapping[str, Sequence[Block]]) -> list[str]:
+    def save(self, parts: Mapping[str, Sequence[Block]]) -> list[Change]:
         """Make these blocks the state, and give the records to delete with the commit."""
         kept = {block.key for blocks in parts.values() for block in blocks}
         self._unwritten = {key: value for key, value in self._unwritten.items() if key in kept}
@@ -134,7 +134,7 @@ class Shelf:
         self.write(*puts)
         kept.update(self._manifest[:1] if self._manifest else ())
         unused, self._stored = sorted(self._stored - kept), kept
-        return unused
+        return [Delete(self._bucket, key) for key in unused]
 
     def _key(self, serial: str) -> str:
         return f"{self._owner}/{self._txid:016}/{serial}"

@@ -13,6 +13,7 @@ from raystorm.data.batches import Indices
 from raystorm.data.rows import Row
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import unknown_name
+from raystorm.migration.upgrade import migrating
 from raystorm.passwords import without_password
 from raystorm.space import catalogue, queries
 from raystorm.space.backend import Backend, Lock
@@ -20,9 +21,9 @@ from raystorm.space.errors import SpaceError
 from raystorm.space.records import Records
 from raystorm.space.schemas import field_names
 from raystorm.space.sqlite.backend import SqliteBackend
-from raystorm.space.state_reader import CommittedState
 from raystorm.space.stream import Stream
 from raystorm.space.table import Table, layout
+from raystorm.state.committed import CommittedState
 
 MAX_PARTITIONS = 4096
 QUERY_TIMEOUT_S = 30.0
@@ -53,7 +54,7 @@ class Space:
         self._address: str = address if url else os.path.abspath(os.path.expanduser(address))
         #: The absolute path, or the URL without its password.
         self.location = without_password(address) if url else self._address
-        self._backend: Backend = (_backend_for(url[1]) if url else _open_folder)(self._address)
+        self._backend = migrating((_backend_for(url[1]) if url else _open_folder)(self._address))
 
     def __repr__(self) -> str:
         return f"Space({self.location!r})"

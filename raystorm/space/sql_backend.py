@@ -16,6 +16,7 @@ from raystorm.space.backend import (
     DeleteRows,
     DropTable,
     PutRows,
+    SetFormat,
     Trim,
 )
 from raystorm.space.records import Change, Clear, Delete, Put
@@ -32,7 +33,7 @@ class Buckets(Protocol[Db_contra]):
     def sizes(self, db: Db_contra, bucket: str) -> dict[str, int]: ...
     def put(self, db: Db_contra, bucket: str, key: str, value: bytes | pa.Buffer) -> None: ...
     def delete(self, db: Db_contra, bucket: str, key: str) -> None: ...
-    def clear(self, db: Db_contra, bucket: str) -> None: ...
+    def clear(self, db: Db_contra, bucket: str, start: str, stop: str | None) -> None: ...
 
 
 class Tables(Protocol[Db_contra]):
@@ -98,14 +99,19 @@ class SqlBackend(ABC, Generic[Db]):
     @abstractmethod
     def _trim(self, db: Db, change: Trim) -> None: ...
 
+    @abstractmethod
+    def _set_format(self, db: Db, number: int) -> None: ...
+
     def _change(self, db: Db, change: Change) -> None:
         match change:
             case Put(bucket, key, value):
                 self._buckets.put(db, bucket, key, value)
             case Delete(bucket, key):
                 self._buckets.delete(db, bucket, key)
-            case Clear(bucket):
-                self._buckets.clear(db, bucket)
+            case Clear(bucket, start, stop):
+                self._buckets.clear(db, bucket, start, stop)
+            case SetFormat(number):
+                self._set_format(db, number)
             case Append():
                 self._append(db, change)
             case Trim():

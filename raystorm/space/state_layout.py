@@ -5,24 +5,17 @@ For each topology, bucket `:trident/<topology>` holds `fence`, `committed` (a tx
 is sealed but not committed. Bucket `.../positions` holds `<source>/<partition>`. Where time
 matters, `time` holds the watermarks and alarms, and bucket `.../times` each partition's event time.
 
-A state's bucket, `.../state/<name>`, holds *segments*: Arrow batches of partial results, each for
-one key group and one run of txids. A commit appends segments and reads nothing, so its cost does
-not grow with the state. A key's value is the fold of its rows in all segments up to `committed`.
-Later segments are invisible, which is how an unfinished commit is never seen and is easy to undo.
+A state's rows are in the block store (see `raystorm.state.store`), in bucket `.../blocks/<id>`, so
+they stay where they are if its name changes. Bucket `.../state/<name>` holds a file sink's journal.
 """
 
 import json
 import secrets
 import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
-import pyarrow as pa
-
-from raystorm.data import batches
 from raystorm.data.folds import Fold, Measure, Part
-from raystorm.data.schema import Schema
 from raystorm.space import schemas
 
 TOPOLOGIES = ":trident"
@@ -31,6 +24,7 @@ COMMITTED = "committed"
 STATES = "state/"
 RANGES = "ranges/"
 TIME = "time"
+BLOCKS = "blocks/"
 
 
 def topology_lock(topology: str) -> str:
@@ -65,7 +59,7 @@ def bolts_bucket(topology: str) -> str:
 
 
 def last_txid(key: str) -> int:
-    """The latest transaction that has a part in a record of a state, of whatever kind."""
+    """The latest transaction that has a part in a record of `state_bucket`."""
     return int(key.split("/")[1])
 
 
@@ -73,17 +67,26 @@ def state_bucket(topology: str, state: str) -> str:
     return f"{main_bucket(topology)}/{STATES}{state}"
 
 
+def blocks_bucket(topology: str, state_id: str) -> str:
+    return f"{main_bucket(topology)}/blocks/{state_id}"
+
+
+def blocks_of_txid(txid: int) -> str:
+    """Starts the names of the blocks that a transaction writes."""
+    return f"{BLOCKS}{txid:016}-"
+
+
 def prefix_range(prefix: str) -> tuple[str, str]:
     return prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)
 
 
 class SegmentKey(NamedTuple):
-    """Ordered by group and then last txid, so that one scan finds all that is new in a group."""
+    """Names a record of a file sink's journal. They sort by task, and then by txid."""
 
     group: int
     last: int
     first: int
-    #: How many columns it has. A state can gain more.
+    #: How many columns it has.
     width: int
 
     def __str__(self) -> str:
@@ -92,18 +95,6 @@ class SegmentKey(NamedTuple):
     @classmethod
     def parse(cls, key: str) -> Self:
         return cls(*map(int, key.split("/")))
-
-
-def decode_segments(
-    segments: Iterable[tuple[SegmentKey, bytes]], partial: Schema
-) -> list[pa.RecordBatch]:
-    full = partial.arrow
-    return [
-        batches.decode(payload, full)
-        if key.width == len(full)
-        else schemas.project(batches.decode(payload, pa.schema(list(full)[: key.width])), full)
-        for key, payload in segments
-    ]
 
 
 def as_stored(fold: Fold) -> Fold:
@@ -124,7 +115,7 @@ class StateDescription:
     fold: Fold | None
     #: For a state kept elsewhere: how it is divided, and what it stores. It cannot change.
     layout: str = ""
-    #: Differs after a reset, so that readers drop their caches.
+    #: Names its bucket of blocks. It differs after a reset.
     id: str = ""
     #: It is in the space, but is no aggregate: see `raystorm.space.shelf`.
     is_shelved: bool = False
@@ -184,7 +175,7 @@ class StateDescription:
 
 
 def in_stored_order(fold: Fold, stored: Fold) -> Fold:
-    """The fold with the stored measures first, since segments are matched to it by position."""
+    """The fold with the stored measures first, so that no field of a result changes its place."""
     names = dict.fromkeys([*stored.measures, *fold.measures])
     return Fold(fold.keys, {name: fold.measures[name] for name in names})
 

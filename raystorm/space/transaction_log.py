@@ -122,7 +122,10 @@ class TopologyRecords:
         [fence] = self.records.get(self.bucket, [layout.FENCE])
         fresh = _Fence(_Fence.parse(fence).attempt + 1, "reset")
         changes: list[Change] = [Put(self.bucket, layout.FENCE, fresh.encode())]
+        stored = self.states()
         for name in states:
+            if name in stored:
+                changes += [Clear(layout.blocks_bucket(self.topology, stored[name].id))]
             changes += [Delete(self.bucket, layout.STATES + name)]
             changes += [Clear(layout.state_bucket(self.topology, name))]
             changes += [Clear(layout.map_bucket(self.topology, name))]
@@ -170,6 +173,9 @@ class LogWriter(TopologyRecords):
         progress, changes = self.progress(), list[Change]()
         for name, description in self.continued(states, sources, self._location).items():
             changes.append(Put(self.bucket, layout.STATES + name, description.encode()))
+            uncommitted = layout.blocks_of_txid(progress.committed_txid + 1)
+            bucket = layout.blocks_bucket(self.topology, description.id)
+            changes.append(Clear(bucket, uncommitted, layout.prefix_range(layout.BLOCKS)[1]))
             bucket = layout.state_bucket(self.topology, name)
             for key in self.records.sizes(bucket):
                 if layout.last_txid(key) > progress.committed_txid:

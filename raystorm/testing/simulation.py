@@ -27,7 +27,7 @@ from raystorm.engine.task import Task
 from raystorm.errors import CallError, CallStoppedError, TopologyError
 from raystorm.space.defaults import temporary_space
 from raystorm.space.space import Space
-from raystorm.space.state_reader import CommittedState
+from raystorm.state.committed import CommittedState
 from raystorm.testing.stand_ins import Capture, Feed
 from raystorm.testing.world import Escape, Faults, World
 from raystorm.topology.graph import COORDINATOR, Buildable, TaskId, stream_label

@@ -9,7 +9,7 @@ from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
 from raystorm.space.positions import StoredPositions
 from raystorm.space.space import Space
-from raystorm.space.state_reader import CommittedState
+from raystorm.state.committed import CommittedState
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.groupings import Fields, Grouping
 from raystorm.topology.naming import look_up

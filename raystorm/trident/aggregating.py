@@ -11,7 +11,7 @@ from raystorm.operators.base import Step
 from raystorm.operators.persist import PersistPartials, PersistRows
 from raystorm.operators.reshape import FirstN
 from raystorm.operators.windows.kinds import Seconds, Window
-from raystorm.space.state_reader import DEFAULT_CACHE_BYTES
+from raystorm.state.blocks import DEFAULT_CACHE_BYTES
 from raystorm.state.maps import BackingMap, Kind, MapState, SpaceMap
 from raystorm.topology.functions import default_name
 from raystorm.topology.naming import blaming

@@ -13,9 +13,8 @@ from raystorm.engine.transactions.shared_watermark import SharedWatermark
 from raystorm.engine.transactions.watermarks import Reach
 from raystorm.engine.transport.links import Transport
 from raystorm.engine.transport.router import Router
-from raystorm.space import state_layout, state_writer
-from raystorm.space.state_reader import CommittedState
 from raystorm.space.transaction_log import LogWriter
+from raystorm.state import store
 from raystorm.state.maps import MapState, SpaceMap
 
 from .chaos import Process
@@ -52,8 +51,10 @@ def _txid_always_new(before, state, record, txid):
     return before(state, record, txid + 1)
 
 
-def _reads_ahead(refresh, state):
-    return refresh(state) + 1
+def _publishes_at_once(save, state, parts):
+    if changes := save(state, parts):
+        state.writer._write(changes)
+    return []
 
 
 def _unguarded(_, log, changes, durable):
@@ -97,12 +98,13 @@ def _silence_is_enough(note, watermark, *arguments):
 
 MUTANTS = {
     "txid: a map applies a replay again": Mutant(MapState, "_before", _txid_always_new, EXACT, 63),
-    "txid: a reader looks ahead": Mutant(CommittedState, "refresh", _reads_ahead, EXACT, 3),
-    "txid: recovery undoes nothing": Mutant(state_layout, "last_txid", lambda *_: 0, EXACT, 427),
-    "fence: not on a task's state": Mutant(state_writer, "Guard", _nothing, FENCED, 83),
     "fence: not on a map in the space": Mutant(SpaceMap, "guard_with", _nothing, FENCED, 463),
     "fence: not on the log": Mutant(LogWriter, "_write", _unguarded, FENCED, 39),
     "fence: anyone may take it": Mutant(LogWriter, "_take_fence", _forgets_its_rank, FENCED, 59),
+    "txid: state is seen before its commit": Mutant(
+        store.Store, "save", _publishes_at_once, EXACT, 1
+    ),
+    "fence: not on a task's state": Mutant(store, "Guard", _nothing, FENCED, 31),
     "ack: edges are not tracked": Mutant(AckBuffer, "open_edge", lambda *_: 0, WHOLE_TREE, 0),
     "ack: held rows are not tracked": Mutant(AckBuffer, "hold", _nothing, WHOLE_TREE, 2),
     "ack: failures are not reported": Mutant(AckBuffer, "fail", _nothing, WHOLE_TREE, 84),

@@ -3,9 +3,9 @@
 from itertools import accumulate
 
 from raystorm.space import state_layout as layout
-from raystorm.space.backend import Append, Span, Trim
+from raystorm.space.backend import FORMAT, Append, Span, Trim
 from raystorm.space.errors import SpaceUnavailableError
-from raystorm.space.records import Delete, GuardError, Put
+from raystorm.space.records import Clear, Delete, GuardError, Put
 
 _LOGS = ":simulated logs"
 
@@ -16,6 +16,9 @@ class MemoryStore:
     def __init__(self):
         #: The contents as last synced, and after each write since.
         self._versions = [{}]
+
+    def stored_format(self):
+        return FORMAT
 
     def get(self, bucket, keys):
         return list(map(self._bucket(bucket).get, keys))
@@ -51,6 +54,10 @@ class MemoryStore:
                     buckets.setdefault(bucket, {})[key] = bytes(value)
                 case Delete(bucket, key):
                     buckets.get(bucket, {}).pop(key, None)
+                case Clear(bucket, start, stop):
+                    records = buckets.get(bucket, {})
+                    for key in [k for k in records if start <= k and (stop is None or k < stop)]:
+                        del records[key]
                 case Append(log, added):
                     start, segments = logs.get(log, (0, ()))
                     logs[log] = start, (*segments, *(segment for _, segment in added))
@@ -73,6 +80,9 @@ class FaultyStore:
 
     def __init__(self, chaos):
         self._chaos = chaos
+
+    def stored_format(self):
+        return FORMAT
 
     def __getattr__(self, name):
         method = getattr(self._chaos.store, name)
@@ -110,7 +120,7 @@ _KINDS = {
     "a fence": lambda put: put.key == layout.FENCE,
     "ranges": lambda put: put.key.startswith(layout.RANGES),
     "an undo": lambda put: put.key.startswith(layout.STATES),
-    "state": lambda put: f"/{layout.STATES}" in put.bucket,
+    "state": lambda put: f"/{layout.STATES}" in put.bucket or "/blocks/" in put.bucket,
     "a map": lambda put: put.bucket.startswith(":map/"),
     "bolt state": lambda put: put.bucket.endswith("/bolts"),
     "positions": lambda put: put.bucket.endswith("/positions"),

@@ -18,8 +18,8 @@ from raystorm.engine.messages import Output, Status
 from raystorm.engine.transactions.protocol import Begin, Open
 from raystorm.plan.clocks import sources_of
 from raystorm.space import dead_letters
-from raystorm.space.state_reader import CommittedState
 from raystorm.space.transaction_log import TopologyRecords
+from raystorm.state.committed import CommittedState
 from raystorm.trident import Count, Sum
 
 from .chaos import Killed, require

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import raystorm as rs
 from raystorm.engine.transport import credit
 from raystorm.space import space as spaces
-from raystorm.space import state_writer
+from raystorm.state import blocks, runs
 
 from .chaos import Chaos, Violation
 from .plain import PlainModel
@@ -42,7 +42,8 @@ def run(seed):
         # Inputs are tiny, so the limits must be too, or no queue would fill and nothing compact.
         window_bytes = chaos.random.choice([1_000, 3_000, 1 << 20])
         stack.enter_context(patch.object(credit, "window_bytes", lambda _: window_bytes))
-        stack.enter_context(patch.object(state_writer, "_FAN_IN", 2))
+        stack.enter_context(patch.multiple(blocks, PAGE_BYTES=30, BLOCK_BYTES=60))
+        stack.enter_context(patch.multiple(runs, _RATIO=1, _OLDEST_RATIO=1))
         try:
             _run(chaos, model, rs.Space("/simulated"))
         except Violation as violation:

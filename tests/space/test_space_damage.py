@@ -18,7 +18,8 @@ import raystorm as rs
 from raystorm import trident
 from raystorm.space import state_layout
 from raystorm.space.errors import SpaceDamagedError
-from raystorm.space.records import Put
+from raystorm.space.records import Delete, Put
+from raystorm.space.transaction_log import TopologyRecords
 from raystorm.testing import Simulation
 
 PAGE_BYTES = 16384
@@ -149,14 +150,16 @@ def test_commits_that_went_with_the_log_of_a_crash_are_missed(embedded, tmp_path
         embedded.stream("s")
 
 
-def test_a_state_that_is_ahead_of_its_commit_is_refused(embedded):
+def test_a_state_that_has_lost_a_block_is_refused(embedded):
     stream = embedded.stream("words", {"word": str})
     for _ in range(10):
         stream.write(["same"])
         with counting(embedded) as simulation:
             simulation.drain()
-    embedded.records.write([Put(state_layout.main_bucket("t"), state_layout.COMMITTED, b"2")])
-    with pytest.raises(SpaceDamagedError, match="ahead of its last commit"):
+    stored = TopologyRecords(embedded.records, "t").states()["counts"]
+    bucket = state_layout.blocks_bucket("t", stored.id)
+    embedded.records.write([Delete(bucket, min(embedded.records.sizes(bucket)))])
+    with pytest.raises(SpaceDamagedError, match="is gone; restore"):
         embedded.state("t", "counts").to_dict()
 
 

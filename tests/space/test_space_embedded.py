@@ -129,7 +129,7 @@ def test_disk_is_reused(embedded, size):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("user_version = 2", "format 2.*upgrade"), ("application_id = 0", "another program's")],
+    [("user_version = 3", "format 3.*upgrade"), ("application_id = 0", "another program's")],
 )
 def test_an_unknown_format_is_refused(embedded, change, message):
     embedded.streams()

@@ -76,8 +76,6 @@ def test_it_opens_whole(released):
     progress = TopologyRecords(released.records, "shop").progress()
     assert progress.positions == {"events": {"0": COMMITTED}}
     assert len(progress.logged) == 1
-    segments = released.records.sizes(state_layout.state_bucket("shop", "totals"))
-    assert max(map(state_layout.last_txid, segments)) == progress.committed_txid + 1
 
 
 def test_a_rows_checksum_is_as_documented(embedded):

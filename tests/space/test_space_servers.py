@@ -92,10 +92,10 @@ def test_the_command_line_takes_a_url(url):
 def test_a_newer_format_is_refused(url):
     rs.Space(url).tables()
     if url.startswith("redis"):
-        redis.Redis.from_url(url).set("raystorm:format", 2)
+        redis.Redis.from_url(url).set("raystorm:format", 3)
     else:
         with psycopg.connect(url) as db:
-            db.execute("UPDATE raystorm_own.format SET version = 2")
+            db.execute("UPDATE raystorm_own.format SET version = 3")
     with pytest.raises(rs.SpaceError, match="upgrade raystorm"):
         rs.Space(url).tables()
 

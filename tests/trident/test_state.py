@@ -7,12 +7,15 @@ import pytest
 
 import raystorm as rs
 from raystorm import trident
+from raystorm.data.keys import HashRange
 from raystorm.space import dead_letters
 from raystorm.space.errors import SpaceError
 from raystorm.space.records import GuardError
-from raystorm.space.state_writer import StateWriter
+from raystorm.space.state_layout import blocks_bucket
 from raystorm.space.transaction_log import LogWriter, TopologyRecords
+from raystorm.state.aggregates import Aggregates
 from raystorm.state.maps import MapState
+from raystorm.state.store import TransactionalStore
 from raystorm.testing import Simulation
 from raystorm.trident import Count, DistinctCount, Max, Mean, Sum
 
@@ -153,7 +156,8 @@ def test_every_kind_of_aggregator_persists_through_compactions(kind, history):
             expected = key, digits, sum(values) / len(values), max(values), len(set(values))
             assert sim.call("get", key) == [(*expected, *[values] * len(history))]
         if kind is None:
-            assert len(sim.space.records.sizes(":trident/t/state/state")) < 24
+            stored = TopologyRecords(sim.space.records, "t").states()["state"]
+            assert 0 < len(sim.space.records.sizes(blocks_bucket("t", stored.id))) < 100
 
 
 def test_a_global_aggregate_is_read_by_another_process(tmp_path):
@@ -213,13 +217,20 @@ def test_an_unfinished_commit_is_unseen_undone_and_fenced(tmp_path):
     space = rs.Space(tmp_path)
     log, state = LogWriter(space, "t", "an earlier run"), space.state("t", "state")
     log.begin_attempt(log.states(), ["numbers"])
-    zombie = StateWriter(space.records, "t", "state", state.fold, log.fence)
-    partial = state.fold.partial.rows_to_batch([(1, 100), (99, 100)])
-    zombie.write(2, partial)
+    zombie = TransactionalStore(space.records, "t", "state", HashRange(), log.fence, 1000)
+    zombie.begin(2)
+    unseen = Aggregates(zombie.writer, state.fold, zombie.load(zombie.manifest()))
+    committed = space.records.sizes(zombie.writer.bucket)
+    unseen.add(partial := state.fold.partial.rows_to_batch([(1, 100), (99, 100)]))
+    zombie.save(unseen.parts)
     assert state.get_many([1, 99]) == [(1, 1), None]
+    assert space.records.sizes(zombie.writer.bucket) != committed
+    log.begin_attempt(log.states(), ["numbers"])
+    assert space.records.sizes(zombie.writer.bucket) == committed
     assert run(app, tmp_path, [(1, 0), (1, 1)]) == state.to_dict() == {1: 2}
+    unseen.add(partial)
     with pytest.raises(GuardError):
-        zombie.write(3, partial)
+        zombie.save(unseen.parts)
     with pytest.raises(GuardError):
         log.commit(3, {}, [])
     with pytest.raises(GuardError, match="taken over"):

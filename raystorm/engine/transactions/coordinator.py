@@ -36,9 +36,9 @@ from raystorm.engine.transactions.protocol import (
     Ranges,
     Reading,
     Retry,
+    Saved,
     Seal,
     Sealed,
-    Shelved,
     Times,
     TimeSnapshot,
     Transaction,
@@ -211,8 +211,8 @@ class Transactions:
                 self._time.note(message.source, message.partitions, self._host.now())
                 moved = current.outcome.time.partitions
                 moved.setdefault(message.source, {}).update(message.partitions)
-            case Shelved():
-                current.outcome.unused += [(message.state, key) for key in message.unused]
+            case Saved():
+                current.outcome.state += message.changes
                 next_timers = current.outcome.time.next_timers
                 next_timers |= {
                     c: min(at, next_timers.get(c, at)) for c, at in message.next_timers.items()

@@ -9,6 +9,7 @@ import pyarrow as pa
 from raystorm.engine.messages import Output
 from raystorm.engine.transactions.protocol import Positions, Ranges, TimeSnapshot
 from raystorm.engine.transactions.watermarks import TimeRecord
+from raystorm.space.records import Change
 
 
 class Logged(NamedTuple):
@@ -23,8 +24,8 @@ class Outcome:
     positions: Positions = field(default_factory=dict)
     dead_letters: list[tuple[str, pa.Buffer]] = field(default_factory=list)
     collected: list[Output] = field(default_factory=list)
-    #: Records to delete, each with the name of its state.
-    unused: list[tuple[str, str]] = field(default_factory=list)
+    #: Changes to the manifests of states.
+    state: list[Change] = field(default_factory=list)
     time: TimeRecord = field(default_factory=TimeRecord)
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from raystorm.engine.messages import Message
 from raystorm.errors import TopologyError
+from raystorm.space.records import Change
 
 #: By source, then by partition.
 Positions = Mapping[str, Mapping[str, Any]]
@@ -168,13 +169,12 @@ class Commit(Message):
 
 
 @dataclass(slots=True)
-class Shelved(Message):
-    """A step that waits for time has written its part of a commit."""
+class Saved(Message):
+    """A step has written the blocks for its part of a commit."""
 
     transaction: Transaction
-    state: str
-    #: Records of that state, to delete with the commit.
-    unused: list[str]
+    #: What publishes them, to be written in one piece with the commit.
+    changes: list[Change]
     #: When it next has work to do, by a source's event time or by `PROCESSING`.
     next_timers: Mapping[str, int]
 

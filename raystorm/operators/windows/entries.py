@@ -10,6 +10,7 @@ from raystorm.data.batches import Indices, Mask
 from raystorm.data.groups import SLOTS_A_ROW, Groups, group_rows, number_slots, refine
 from raystorm.data.keys import Hashes, hash_keys
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import changes, ordering
 
 #: The time of the entry's first row, and of its last.
 TIME, LAST = "__time", "__last"
@@ -52,21 +53,6 @@ def subdivided(outer: Groups, values: Indices) -> Groups:
     return Groups(ids, len(used), [])
 
 
-def ordering(values: Indices) -> Indices:
-    """A stable argsort of 64-bit numbers, by NumPy's plain sort, which is several times as fast."""
-    if len(values) < 2 or not (values[1:] < values[:-1]).any():
-        return np.arange(len(values))
-    row_bits, packed = len(values).bit_length(), (values - values.min()).view(np.uint64)
-    lost_bits = max(int(packed.max()).bit_length() + row_bits - 64, 0)
-    packed >>= lost_bits
-    packed <<= row_bits
-    packed |= np.arange(len(values), dtype=np.uint64)
-    packed.sort()
-    order = packed.view(np.int64) & (1 << row_bits) - 1
-    # What is nearly in order takes a stable sort only one pass.
-    return order[np.argsort(values[order], kind="stable")] if lost_bits else order
-
-
 def ordering_within(groups: Groups, values: Indices) -> Indices:
     """The rows in order of group, and within each in order of value. There must be rows."""
     least = int(values.min())
@@ -81,13 +67,6 @@ def numbered(order: Indices, opens: Mask) -> Groups:
     ids = np.empty(len(order), np.intp)
     ids[order] = np.cumsum(opens) - 1
     return Groups(ids, int(opens.sum()), [])
-
-
-def changes(values: Indices) -> Mask:
-    """Which values differ from the one before. The first does."""
-    differs = np.ones(len(values), bool)
-    np.not_equal(values[1:], values[:-1], out=differs[1:])
-    return differs
 
 
 def samples(groups: Groups) -> Indices:

@@ -10,15 +10,9 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices, Mask
 from raystorm.data.groups import Groups
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import ordering
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import (
-    TIME,
-    by_key,
-    combined,
-    numbers,
-    ordering,
-    with_columns,
-)
+from raystorm.operators.windows.entries import TIME, by_key, combined, numbers, with_columns
 from raystorm.operators.windows.keyed import Keyed
 from raystorm.operators.windows.kinds import Interval
 from raystorm.operators.windows.sorted_blocks import DUE

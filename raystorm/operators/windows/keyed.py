@@ -9,17 +9,10 @@ import pyarrow as pa
 
 from raystorm.data.keys import Hashes
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import changes, ordering
 from raystorm.engine.transactions.protocol import LATEST
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import (
-    TIME,
-    changes,
-    combined,
-    key_hashes,
-    numbers,
-    ordering,
-    with_columns,
-)
+from raystorm.operators.windows.entries import TIME, combined, key_hashes, numbers, with_columns
 from raystorm.operators.windows.sorted_blocks import DUE, HASH, NOTHING_DUE, KeyedRows, Timeline
 from raystorm.operators.windows.timed import Results, Timed
 from raystorm.operators.windows.times import Micros

@@ -13,10 +13,9 @@ import pyarrow as pa
 from raystorm.data import batches
 from raystorm.data.keys import Hashes
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import changes, ordering
 from raystorm.engine.transactions.protocol import LATEST
-from raystorm.operators.windows.entries import changes, ordering
 from raystorm.space.shelf import Block, Shelf
-from raystorm.space.state_writer import worth_merging
 
 DUE, HASH = "__due", "__hash"
 #: When an empty timeline is due: after everything else.
@@ -28,6 +27,7 @@ CHUNK_BYTES = 16 << 20
 _MAX_MERGED_BYTES = 128 << 20
 # A run is merged with the newer ones once its rows are at most this many times their weight.
 _RUN_RATIO = 3
+_FAN_IN = 8
 
 
 class _SortedBlocks:
@@ -195,6 +195,18 @@ class KeyedRows(_SortedBlocks):
             is_first = changes(hashes[order])
             yield batch.take(order[ranks == ranks[is_first][np.cumsum(is_first) - 1]])
             low = high + 1
+
+
+def worth_merging(sizes: list[int]) -> int:
+    """How many of the newest segments to merge, if any."""
+    count = total = 0
+    for size in reversed(sizes):
+        if count >= _FAN_IN and size > total // 2:
+            break
+        if count and size > 2 * total and len(sizes) < 4 * _FAN_IN:
+            break
+        count, total = count + 1, total + size
+    return count if count >= _FAN_IN else 0
 
 
 def _repeated(values: batches.Indices) -> batches.Indices:

@@ -13,19 +13,13 @@ from raystorm.data.folds import Fold
 from raystorm.data.groups import Groups, is_joinable
 from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import ordering
 from raystorm.operators.aggregate import AggregateRows
 from raystorm.operators.aggregators import Aggregator, Reducer
 from raystorm.operators.base import StepContext
 from raystorm.operators.reshape import How
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import (
-    TIME,
-    combined,
-    numbers,
-    ordering,
-    samples,
-    with_columns,
-)
+from raystorm.operators.windows.entries import TIME, combined, numbers, samples, with_columns
 from raystorm.space import schemas
 
 IS_RIGHT = "__right"

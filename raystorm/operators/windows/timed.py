@@ -20,7 +20,7 @@ from raystorm.engine.transactions.protocol import (
     LATEST,
     PROCESSING,
     Begin,
-    Shelved,
+    Saved,
     TimeSnapshot,
     Transaction,
 )
@@ -35,7 +35,7 @@ from raystorm.operators.windows.summaries import Summary
 from raystorm.operators.windows.times import TimeField
 from raystorm.space.shelf import Block, Shelf
 from raystorm.space.state_layout import StateDescription
-from raystorm.space.state_reader import DEFAULT_CACHE_BYTES
+from raystorm.state.blocks import DEFAULT_CACHE_BYTES
 
 FINAL = "final"
 
@@ -157,7 +157,7 @@ class Timed(Persisting, Gathering):
             self._mount(shelf, parts)
         unused = shelf.save(self._parts())
         next_timers = self._next_timers(snapshot)
-        self.context.task.tell_coordinator(Shelved(scope, self.context.name, unused, next_timers))
+        self.context.task.tell_coordinator(Saved(scope, unused, next_timers))
 
     def _add(
         self, port: int, batch: pa.RecordBatch, before: TimeSnapshot, snapshot: TimeSnapshot

@@ -11,13 +11,13 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.groups import Groups
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import changes
 from raystorm.engine.transactions.protocol import EARLIEST, LATEST
 from raystorm.operators.scopes import Scope
 from raystorm.operators.windows.entries import (
     LAST,
     TIME,
     by_key,
-    changes,
     combined,
     greatest,
     numbered,

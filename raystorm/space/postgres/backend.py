@@ -27,6 +27,11 @@ class PostgresBackend(SqlBackend[Connection]):
     def exists(self) -> bool:
         return self._database.exists()
 
+    def stored_format(self) -> int:
+        with self._database.connection() as db:
+            [(version,)] = db.execute("SELECT version FROM raystorm_own.format")
+            return int(version)
+
     def spans(self, log: str) -> dict[int, Span]:
         with self._database.connection() as db:
             return logs.spans(db, log)
@@ -65,6 +70,9 @@ class PostgresBackend(SqlBackend[Connection]):
 
     def _reading_tables(self) -> AbstractContextManager[Connection]:
         return self._database.transaction(writes=False)
+
+    def _set_format(self, db: Connection, number: int) -> None:
+        db.execute("UPDATE raystorm_own.format SET version = %s", [number])
 
     def _append(self, db: Connection, change: Append) -> None:
         logs.append(db, change)

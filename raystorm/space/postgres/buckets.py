@@ -7,6 +7,7 @@ import pyarrow as pa
 from raystorm.space.postgres.connection import Connection
 
 _BUCKET = "FROM raystorm_own.records WHERE bucket = %s"
+_RANGE = "AND key >= %s AND key < %s"
 
 
 def get_many(db: Connection, bucket: str, keys: Sequence[str]) -> list[bytes | None]:
@@ -17,10 +18,8 @@ def get_many(db: Connection, bucket: str, keys: Sequence[str]) -> list[bytes | N
 
 
 def scan(db: Connection, bucket: str, start: str, stop: str | None) -> list[tuple[str, bytes]]:
-    # No UTF-8 has a byte as high as this one.
-    bounds = [bucket.encode(), start.encode(), b"\xff" if stop is None else stop.encode()]
-    statement = f"SELECT key, value {_BUCKET} AND key >= %s AND key < %s ORDER BY key"
-    found = db.execute(statement, bounds, binary=True).fetchall()
+    statement = f"SELECT key, value {_BUCKET} {_RANGE} ORDER BY key"
+    found = db.execute(statement, _bounds(bucket, start, stop), binary=True).fetchall()
     return [(key.decode(), value) for key, value in found]
 
 
@@ -41,5 +40,10 @@ def delete(db: Connection, bucket: str, key: str) -> None:
     db.execute(f"DELETE {_BUCKET} AND key = %s", [bucket.encode(), key.encode()])
 
 
-def clear(db: Connection, bucket: str) -> None:
-    db.execute(f"DELETE {_BUCKET}", [bucket.encode()])
+def clear(db: Connection, bucket: str, start: str, stop: str | None) -> None:
+    db.execute(f"DELETE {_BUCKET} {_RANGE}", _bounds(bucket, start, stop))
+
+
+def _bounds(bucket: str, start: str, stop: str | None) -> list[bytes]:
+    # No UTF-8 has a byte as high as this one.
+    return [bucket.encode(), start.encode(), b"\xff" if stop is None else stop.encode()]

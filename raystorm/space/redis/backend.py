@@ -50,6 +50,10 @@ class RedisBackend:
             self._refuse_cluster()
             return bool(client.exists("raystorm:format"))
 
+    def stored_format(self) -> int:
+        with self._client() as client:
+            return int(client.get("raystorm:format") or FORMAT)
+
     def get(self, bucket: str, keys: Sequence[str]) -> list[bytes | None]:
         with self._client() as client:
             return client.hmget(f"raystorm:records:{bucket}", keys) if keys else []

@@ -59,6 +59,13 @@ end
 
 function steps.call(...) call(...) end
 
+function steps.clear(bucket, low, high)
+  for _, key in ipairs(call('ZRANGEBYLEX', 'keys:' .. bucket, low, high)) do
+    call('HDEL', 'records:' .. bucket, key)
+  end
+  call('ZREMRANGEBYLEX', 'keys:' .. bucket, low, high)
+end
+
 function steps.append(log, partition, rows, width, payload)
   local start, stop, held = span(log, partition)
   local place = partition .. ':' .. log

@@ -13,6 +13,7 @@ from raystorm.space.backend import (
     DeleteRows,
     DropTable,
     PutRows,
+    SetFormat,
     Trim,
     folded,
 )
@@ -54,9 +55,13 @@ def of(change: Change) -> Iterator[Step]:
         case Delete(bucket, key):
             yield "call", "HDEL", f"records:{bucket}", key
             yield "call", "ZREM", f"keys:{bucket}", key
-        case Clear(bucket):
+        case Clear(bucket, "", None):
             yield "call", "UNLINK", f"records:{bucket}"
             yield "call", "UNLINK", f"keys:{bucket}"
+        case Clear(bucket, start, stop):
+            yield "clear", bucket, f"[{start}", "+" if stop is None else f"({stop}"
+        case SetFormat(number):
+            yield "call", "SET", "format", number
         case Append(log, segments):
             for partition, (rows, width, payload) in segments:
                 yield "append", log, partition, rows, width, bytes(payload)

@@ -60,6 +60,11 @@ class SqliteBackend(SqlBackend[sqlite3.Connection]):
     def exists(self) -> bool:
         return exists(self._folder)
 
+    def stored_format(self) -> int:
+        with self._reader.reading() as db:
+            [(version,)] = db.execute("PRAGMA user_version")
+            return int(version)
+
     def spans(self, log: str) -> dict[int, Span]:
         with self._reader.reading() as db:
             return logs.spans(db, log)
@@ -168,6 +173,9 @@ class SqliteBackend(SqlBackend[sqlite3.Connection]):
 
     def _reading_tables(self) -> AbstractContextManager[sqlite3.Connection]:
         return self._table_reader.reading()
+
+    def _set_format(self, db: sqlite3.Connection, number: int) -> None:
+        db.execute(f"PRAGMA user_version = {number:d}")
 
     def _append(self, db: sqlite3.Connection, change: Append) -> None:
         logs.append(db, self._folder, change)

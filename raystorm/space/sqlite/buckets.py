@@ -68,8 +68,9 @@ def delete(db: sqlite3.Connection, bucket: str, key: str) -> None:
     db.execute(f"DELETE {_FIRST} AND key = ?", (bucket, key))
 
 
-def clear(db: sqlite3.Connection, bucket: str) -> None:
-    db.execute(f"DELETE {_FIRST}", (bucket,))
+def clear(db: sqlite3.Connection, bucket: str, start: str, stop: str | None) -> None:
+    bounds = bucket, start, _END if stop is None else stop
+    db.execute(f"DELETE {_FIRST} AND key >= ? AND key < ?", bounds)
 
 
 def check_all(db: sqlite3.Connection) -> None:
