@@ -123,7 +123,7 @@ class Running(Attached):
         with self._changed:
             delivered = self._inlets[label].show()
         if not self._is_in_block:
-            self._accept_tables()
+            self._accept_tables([label])
         return pa.Table.from_batches(delivered, self._graph.collected[label].arrow)
 
     def state(self, state: Any) -> CommittedState:
@@ -171,12 +171,10 @@ class Running(Attached):
         self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
         self._is_in_block = False
-        if kind is None:
-            self._accept_tables()
-        else:
-            for inlet in self._inlets.values():
-                inlet.shown = inlet.accepted
         self.stop()
+        # Last, because if stopping raises, the tables may never reach whoever asked for them.
+        if kind is None:
+            self._accept_tables(self._inlets)
 
     def __repr__(self) -> str:
         return f"<topology {self.name!r}: {self._status.value}>"
@@ -213,9 +211,9 @@ class Running(Attached):
                 self._changed.notify_all()
             self._save_progress()
 
-    def _accept_tables(self) -> None:
-        for inlet in self._inlets.values():
-            inlet.accepted = inlet.shown
+    def _accept_tables(self, labels: Collection[str]) -> None:
+        for label in labels:
+            self._inlets[label].accepted = self._inlets[label].shown
         self._save_progress()
 
     def _keep_saving_progress(self) -> None:

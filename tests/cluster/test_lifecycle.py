@@ -160,7 +160,7 @@ def test_a_slow_reader_of_collected_rows_slows_the_topology(monkeypatch, eventua
     def blobs():
         yield from itertools.repeat(bytes(100_000), 3000)
 
-    monkeypatch.setattr("raystorm.cluster.running._MAX_UNREAD_BYTES", 1 << 20)
+    monkeypatch.setattr("raystorm.cluster.inlet._MAX_UNREAD_BYTES", 1 << 20)
     topology = rs.Topology("gushing")
     with rs.run(topology, collect=topology.spout(blobs, emits={"blob": bytes})) as running:
         batches = running.batches()
