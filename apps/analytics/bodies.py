@@ -6,6 +6,7 @@ row by row, and so is a bad one, to say what is wrong with it.
 
 import codecs
 import json
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ View = tuple[str | None, ...]
 _LARGE_BYTES = 8192
 _LINES = rs.JsonLines(rs.Schema.of(VIEW))
 _ARRAY = rs.JsonLines(rs.Schema.of({"rows": list[list[VIEW]]}))  # type: ignore[valid-type]
+_HALF_PAIR = re.compile("[\ud800-\udfff]")
 _JSON_TYPES = {dict: "an object", list: "an array", bool: "true or false", str: "text"}
 
 
@@ -85,21 +87,19 @@ def _parsed(line: str, row: int) -> Any:
 def _checked(members: Any, row: int) -> View:
     if type(members) is not dict:
         raise BadBodyError(f"a view is an object, not {_kind(members)}", row)
-    view = tuple(map(members.get, VIEW))
-    for field, value in zip(VIEW, view, strict=True):
+    view = list(map(members.get, VIEW))
+    for index, (field, value) in enumerate(zip(VIEW, view, strict=True)):
         if value is None:
             continue
         if type(value) is not str:
             raise BadBodyError(f"is text, not {_kind(value)}", row, field)
-        try:
-            size_bytes = len(value.encode())
-        except UnicodeEncodeError:
-            raise BadBodyError("has half of a surrogate pair", row, field) from None
-        if size_bytes > LONGEST_FIELD:
+        # Half of an emoji becomes U+FFFD, as it does in a large body.
+        text = view[index] = value if value.isascii() else _HALF_PAIR.sub("\ufffd", value)
+        if len(text.encode()) > LONGEST_FIELD:
             raise BadBodyError(f"is longer than {LONGEST_FIELD} bytes", row, field)
     if not members.get("page"):
         raise BadBodyError("is missing or empty", row, "page")
-    return view
+    return tuple(view)
 
 
 def _kind(value: Any) -> str:

@@ -12,6 +12,7 @@ from raystorm.data.batches import as_array
 from raystorm.data.decoding import DecodeError, JsonLines
 from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema, SchemaLike
+from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
 from raystorm.errors import DefinitionError, InputError, TransientError
 from raystorm.topology.components import BatchBolt
 
@@ -23,7 +24,8 @@ class Decode(BatchBolt):
     """Decodes one field of bytes: as text, as a JSON object, or to the row that `function` gives.
 
     It is stateless, so under `on_error="dead_letter"` a bad record goes alone. `keep` declares
-    other input fields to pass on. With `tombstones`, a null gives a row of nulls.
+    other input fields to pass on. With `tombstones`, a null gives a row of nulls. `decimal`,
+    `day_first`, `time_zone` and `repeated_hour` are as for `JsonLinesFiles`.
     """
 
     stateless = True
@@ -37,9 +39,14 @@ class Decode(BatchBolt):
         field: str = "value",
         keep: SchemaLike = None,
         tombstones: bool = False,
+        decimal: DecimalMark | None = None,
+        day_first: bool | None = None,
+        time_zone: str | None = None,
+        repeated_hour: RepeatedHour | None = None,
     ) -> None:
         self._is_whole = form is str or form is bytes
         self._schema = Schema.of({field: form} if self._is_whole else form)
+        self._json = JsonLines(self._schema, Spelling(decimal, day_first, time_zone, repeated_hour))
         self._function, self._field, self._tombstones = function, field, tombstones
         self._kept = Schema.of(keep) if keep else Schema({})
         for name in self._schema.fields.keys() & self._kept.fields.keys():
@@ -65,7 +72,7 @@ class Decode(BatchBolt):
         if self._is_whole:
             return pa.record_batch([_cast(values, schema.arrow.types[0])], schema=schema.arrow)
         try:
-            rows = JsonLines(schema).decode(_as_lines(values.cast(pa.large_binary())))
+            rows = self._json.decode(_as_lines(values.cast(pa.large_binary())))
         except DecodeError as error:
             field = "" if error.field is None else f"field {error.field!r} "
             raise ValueError(field + error.problem.replace("each line", "a value")) from None

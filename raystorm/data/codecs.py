@@ -12,6 +12,7 @@ import pickle
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from importlib.util import find_spec
 from typing import Any, Self
 
 import cloudpickle
@@ -23,6 +24,8 @@ from raystorm.errors import EmitError
 
 DECIMAL = pa.decimal128(38, 18)
 _ARROW_REFUSALS = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
+# Only its times can hold nanoseconds, and without it Arrow refuses those that have any.
+_HAS_PANDAS = find_spec("pandas") is not None
 _EXACT_DECIMALS = decimal.Context(prec=80)
 
 
@@ -267,6 +270,8 @@ class RoundTrip(Codec):
 class Timestamp(Codec):
     def __init__(self, arrow: pa.TimestampType, label: str, nullable: bool) -> None:
         super().__init__(arrow, label, nullable)
+        #: Whether the user chose the unit, so that a number can be read as a count from 1970.
+        self.names_unit = arrow.unit != "us"
         self._aware = arrow.tz is not None
         self._step_us = {"s": 1_000_000, "ms": 1_000}.get(arrow.unit, 1)
         self._years = range(1678, 2262) if arrow.unit == "ns" else range(1, 10_000)
@@ -276,6 +281,8 @@ class Timestamp(Codec):
             self.quick_test = "type({0}) is datetime and 1 < {0}.year < 9999 and " + zone
 
     def to_list(self, array: pa.Array) -> list[Any]:
+        if self.arrow.unit == "ns" and not _HAS_PANDAS:
+            return array.cast(pa.timestamp("us", self.arrow.tz), safe=False).to_pylist()
         if self.arrow.unit == "ns" or self.arrow.tz not in (None, "UTC"):
             return super().to_list(array)
         # Ten times as fast as Arrow, which looks up the zone for each value.

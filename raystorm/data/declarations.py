@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import pyarrow as pa
 
 from raystorm.data import codecs
-from raystorm.data.codecs import Codec
+from raystorm.data.codecs import Codec, Default
 from raystorm.errors import DefinitionError
 
 #: Declares a field of datetimes that have no time zone. Plain `datetime` declares aware ones.
@@ -45,11 +45,13 @@ _ROUND_TRIPS: list[tuple[Callable[[pa.DataType], bool], tuple[type, ...]]] = [
 def record_codecs(declared: Any) -> dict[str, Codec]:
     """The codec of each field of a dict, a dataclass or an Arrow schema."""
     members: list[tuple[Any, Any]]
+    defaults: dict[str, Default | None] = {}
     if isinstance(declared, pa.Schema | pa.StructType):
         members = [(field.name, field) for field in declared]
     elif isinstance(declared, type) and dataclasses.is_dataclass(declared):
         hints = typing.get_type_hints(declared, include_extras=True)
         members = [(field.name, hints[field.name]) for field in dataclasses.fields(declared)]
+        defaults = {field.name: _default_of(field) for field in dataclasses.fields(declared)}
     elif isinstance(declared, Mapping):
         members = list(declared.items())
     else:
@@ -65,7 +67,17 @@ def record_codecs(declared: Any) -> dict[str, Codec]:
             fields[name] = codec_for(member)
         except DefinitionError as error:
             raise DefinitionError(f"field {name!r}: {error}") from None
+        if default := defaults.get(name):
+            fields[name] = fields[name].with_default(default)
     return fields
+
+
+def _default_of(field: dataclasses.Field[Any]) -> Default | None:
+    if field.default_factory is not dataclasses.MISSING:
+        return Default(factory=field.default_factory)
+    # An optional field that is missing is null in any case.
+    has_none = field.default is dataclasses.MISSING or field.default is None
+    return None if has_none else Default(field.default)
 
 
 def codec_for(declared: Any, nullable: bool = False) -> Codec:
@@ -75,10 +87,11 @@ def codec_for(declared: Any, nullable: bool = False) -> Codec:
     if isinstance(declared, pa.Field):
         return _arrow_codec(declared.type, declared.nullable)
     if isinstance(declared, pa.DataType):
-        return _arrow_codec(declared, nullable=True)
+        return _chosen_codec(declared, nullable=True)
     if origin is Annotated:
         arrow = [note for note in arguments[1:] if isinstance(note, pa.DataType)]
-        return _arrow_codec(arrow[0], nullable) if arrow else codec_for(arguments[0], nullable)
+        pick = _arrow_codec if declared == NaiveDatetime else _chosen_codec
+        return pick(arrow[0], nullable) if arrow else codec_for(arguments[0], nullable)
     if (
         origin in (typing.Union, types.UnionType)
         and arguments[2:] == ()
@@ -104,6 +117,14 @@ def codec_for(declared: Any, nullable: bool = False) -> Codec:
         "date, time, timedelta, list[T], dict[K, V], T | None, a dataclass, an Arrow type, "
         "or object for anything picklable"
     )
+
+
+def _chosen_codec(arrow: pa.DataType, nullable: bool) -> Codec:
+    """For a type that the user wrote out. In an Arrow schema, microseconds may be our default."""
+    codec = _arrow_codec(arrow, nullable)
+    if isinstance(codec, codecs.Timestamp):
+        codec.names_unit = True
+    return codec
 
 
 def _arrow_codec(arrow: pa.DataType, nullable: bool) -> Codec:

@@ -104,7 +104,9 @@ def _plain(value: Any) -> Any:
         case dt.date() | dt.time():
             return value.isoformat()
         case dt.timedelta():
-            return value.total_seconds()
+            seconds = Decimal(value // value.resolution).scaleb(-6)
+            # Over centuries, a float would lose the microseconds.
+            return float(seconds) if Decimal(repr(float(seconds))) == seconds else str(seconds)
         case Decimal():
             digits = f"{value:f}"
             return digits.rstrip("0").removesuffix(".") if "." in digits else digits

@@ -20,7 +20,7 @@ FIELDS = {
 }
 
 
-@pytest.fixture(params=[{}, {"price": Decimal | None}], ids=["by_block", "by_line"])
+@pytest.fixture(params=[{}, {"prices": dict[str, int] | None}], ids=["by_block", "by_line"])
 def decode(request):
     schema = Schema.of(FIELDS | request.param)
     return lambda data: list(schema.rows(JsonLines(schema).decode(data)))
@@ -45,15 +45,19 @@ def test_values_are_parsed_to_the_schema(decode):
         (b'{"n": 1.5}', "field 'n' is declared int"),
         (b'{"n": 9007199254740993.0}', "field 'n' is declared int"),
         (b'{"n": NaN}', "field 'n' is declared int"),
-        (b'{"n": "1"}', "field 'n' is declared int"),
+        (b'{"n": "1.5"}', "field 'n' is declared int"),
         (b'{"n": 99999999999999999999}', "does not fit"),
-        (b'{"n": 1, "at": "2024-05-01T14:00:00"}', "needs a time zone"),
+        (b'{"n": 1, "at": "2024-05-01T14:00:00"}', "has no zone"),
         (b'{"n": 1, "day": "01/02/2024"}', "field 'day'"),
         (b'{"n": 1, "items": [null]}', "field 'items'"),
         (b'{"n": 1, "text": "\xff"}', "not UTF-8"),
-        (b'{"n": 1, "text": "\\ud800"}', "surrogate"),
+        (b'{"n": 1, "at": 1600000020}', "declare its unit"),
+        (b'{"n": "1,234"}', "pass decimal="),
         (b'{"n": 1} {"n": 2}', "not JSON"),
         (b'{"n": 1', "not JSON"),
+        (b'{"n": \0}', "not JSON"),
+        (b'{"n": "\\u0000"}', "field 'n'"),
+        pytest.param(b'{"n":%b%b}' % (b"[" * 200_000, b"]" * 200_000), "too deep", id="closed"),
         (b"null", "a JSON object"),
         (b'[{"n": 1}]', "a JSON object"),
         pytest.param(b'{"n":' + b"[" * 100_000, "too deep", id="deep"),
@@ -64,6 +68,25 @@ def test_a_bad_line_is_named(decode, line, message):
         with pytest.raises(DecodeError, match=message) as refusal:
             decode(before + line + b'\n{"n": 3}\n')
         assert refusal.value.line == 1 + before.count(b"\n")
+
+
+def test_escapes_are_read_and_half_an_emoji_is_replaced(decode):
+    texts = ["\U0001f60a \U00020bb7", "cut \ud83d", "\ude0a\ud83d\U0001f60a", "\\ud83d \\\ud83d"]
+    lines = "".join(json.dumps({"n": 1, "text": text}) + "\n" for text in texts)
+    read = [texts[0], "cut \ufffd", "\ufffd\ufffd\U0001f60a", "\\ud83d \\\ufffd"]
+    assert [row.text for row in decode(lines.encode())] == read
+
+
+@pytest.mark.parametrize("numbers", [[1, 2**53 + 1], [2**63 - 1, -(2**63), 1], ["7", 2**53 + 1]])
+def test_large_whole_numbers_keep_every_digit(decode, numbers):
+    lines = "".join(json.dumps({"n": n}) + "\n" for n in numbers)
+    assert [row.n for row in decode(lines.encode())] == list(map(int, numbers))
+
+
+def test_a_stray_comma_means_the_same_beside_a_line_that_only_python_reads():
+    decoder = JsonLines(Schema.of({"n": int}))
+    for first in b'{"n": 1}', b'{"n": " 1"}':
+        assert decoder.decode(first + b'\n{"n": 2,}\n{"n": 3}')["n"].to_pylist() == [1, 2, 3]
 
 
 def test_a_decimal_is_exact_or_refused():
@@ -81,6 +104,12 @@ def test_lines_are_counted_across_blocks():
     assert len(decoder.decode(line * 2500)) == 2500
     with pytest.raises(DecodeError, match="line 2510: "):
         decoder.decode(line * 2500 + b"oops", first_line=10)
+
+
+def test_lines_with_many_brackets_are_all_read():
+    lines = b"".join(b'{"n": %d, "x": [[], {}]}\n' % n for n in range(20_000))
+    batch = JsonLines(Schema.of({"n": int}))._by_block(lines, 20_000)
+    assert batch["n"].to_pylist() == list(range(20_000))
 
 
 def test_an_object_field_holds_the_json_value():

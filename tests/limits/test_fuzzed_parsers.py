@@ -25,12 +25,13 @@ from raystorm_apps.analytics.store import LONGEST_FIELD, VIEW
 from raystorm_apps.reach.reading import read_ids
 
 import raystorm as rs
-from raystorm.connectors.files.csv_cells import CellError, Spelling
+from raystorm.connectors.files.csv_cells import read_cells
 from raystorm.connectors.files.csv_quotes import record_ends
 from raystorm.connectors.files.encodings import Encoding
 from raystorm.connectors.kafka.address import Address
 from raystorm.connectors.multilang.child import END, Child, ChildError, Launch
 from raystorm.data.json_text import json_objects
+from raystorm.data.spelling import Spelling
 from raystorm.operators.windows.times import BadTimeError, to_micros
 from raystorm.passwords import with_password_escaped, without_password
 from raystorm.testing import Simulation
@@ -127,8 +128,8 @@ def test_a_csv_file_means_the_same_however_it_is_cut(damaged, tmp_path):
 )
 def test_a_csv_cell_means_the_same_beside_one_that_arrow_cannot_read(damaged, kind, sample):
     def value(*cells):
-        with suppress(CellError):
-            return repr(codec.to_list(spelling.column(pa.array(cells), codec))[0])
+        with suppress(rs.EmitError):
+            return repr(codec.to_list(read_cells(pa.array(cells), codec, spelling))[0])
 
     spelling, [codec] = Spelling(".", True, "UTC"), rs.Schema.of({"a": kind}).fields.values()
     for text in map(as_text, damaged(sample, 60)):
@@ -195,7 +196,7 @@ def test_a_body_of_views_means_the_same_small_or_large(damaged, form):
     sample = form.format('{"page": "/é", "ip": null, "x": [1.5]}')
     for body in damaged(sample, 500):
         small, large = views(body), views(body + b" " * 8 * LONGEST_FIELD)
-        # Arrow skips the value of a key that nobody wants, without checking its syntax.
+        # The parser of large bodies overlooks stray commas, and the syntax of unwanted numbers.
         assert small == large or "not JSON" in small, body
 
 

@@ -115,7 +115,7 @@ def test_several_arguments_are_a_json_object(server):
         ("invert", "[4]", 400, "as a JSON object"),
         ("invert", "{", 400, "not JSON"),
         ("order", '{"item": "a", "price": 1, "onn": null}', 400, "Did you mean 'on'"),
-        ("text", '{"sentence": "\\ud800"}', 400, "sentence"),
+        ("text", '{"sentence": 7}', 400, "sentence"),
         ("text/http://x.example/?page=2", None, 400, "%3F"),
         ("echo", b"\xff", 400, "not UTF-8"),
         pytest.param("echo", b"x" * (2**20 + 1), 413, "1,048,576 bytes", id="large"),

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raystorm.data.decoding import read_column
+from raystorm.data.conversion import read_column
 from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError, EmitError, InputError, TransientError, unknown_name
 from raystorm.passwords import without_password

@@ -1,19 +1,25 @@
 """Decodes the records of a CSV file whose layout is known."""
 
 import codecs
+import io
+import re
 import reprlib
-from functools import reduce
+from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import zip_longest
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from raystorm.connectors.files.csv_cells import CellError
+from raystorm.connectors.files.csv_cells import read_cells
 from raystorm.connectors.files.csv_layout import Layout, folded, records_of
 from raystorm.connectors.files.csv_quotes import is_well_quoted
-from raystorm.data.decoding import DecodeError, is_in_calendar
+from raystorm.data.column_conversion import first_error, parsed_by_arrow
+from raystorm.data.conversion import is_bytes
+from raystorm.data.decoding import DecodeError
 from raystorm.data.schema import Schema
+from raystorm.errors import EmitError
 
 
 class CsvDecoder:
@@ -24,14 +30,24 @@ class CsvDecoder:
         self._layout = layout
         self._names = [str(index) for index in range(layout.width)]
         present = {
-            str(column): codec.arrow
+            str(column): codec
             for column, codec in zip(layout.columns, schema.fields.values(), strict=True)
             if column is not None
         }
         texts = dict.fromkeys(present, pa.string())
-        typed = {name: kind for name, kind in present.items() if layout.spelling.is_arrows(kind)}
+        typed = {name: parsed_by_arrow(codec, layout.spelling) for name, codec in present.items()}
+        #: Whether a row of empty cells is a record, as it is where a program wrote the file.
+        self._keeps_blank_rows = bool(layout.quoted_header) and all(
+            codec.nullable or pa.types.is_string(codec.arrow) or is_bytes(codec.arrow)
+            for codec in present.values()
+        )
+        self._keeps_empty_lines = (
+            self._keeps_blank_rows and layout.width == 1 and present["0"].nullable
+        )
+        separator = re.escape(layout.separator)
+        self._cell = re.compile(rf'(?:^|{separator}) *("(?:[^"]|"")*"|[^{separator}]*)')
         #: Tried in turn. One that fails is dropped, since a file's spelling seldom changes.
-        self._column_types = [texts | typed, texts]
+        self._column_types = [typed, texts]
 
     def decode(self, data: bytes) -> pa.RecordBatch:
         # Arrow then parses it as one block, and need not look for line ends in quotes.
@@ -52,31 +68,34 @@ class CsvDecoder:
                 pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=len(data) + 1, column_names=self._names
                 ),
-                pyarrow.csv.ParseOptions(delimiter=self._layout.separator),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._layout.separator, ignore_empty_lines=not self._keeps_empty_lines
+                ),
                 pyarrow.csv.ConvertOptions(
                     column_types=kinds,
                     include_columns=list(kinds),
                     null_values=[""],
                     strings_can_be_null=True,
+                    quoted_strings_can_be_null=False,
                 ),
             ).to_batches()
-            if self._may_hold_filler(cells) or not all(map(is_in_calendar, cells.columns)):
+            if self._may_hold_filler(cells):
                 return None
             found = [None if at is None else cells[str(at)] for at in self._layout.columns]
-            return self._typed(found, len(cells))
+            return self._typed(found, range(len(cells)))
         except (ValueError, DecodeError):
             return None
 
     def _may_hold_filler(self, cells: pa.RecordBatch) -> bool:
         """Whether a row may be blank, or the header again. Neither would parse as a number."""
-        all_have_nulls = all(column.null_count for column in cells.columns)
-        if all_have_nulls and reduce(pc.and_, map(pc.is_null, cells.columns)).true_count:
+        if not self._keeps_blank_rows and _has_blank_row(cells):
             return True
         if not all(map(pa.types.is_string, cells.schema.types)):
             return False
         name = self._schema.names[self._layout.columns.index(int(cells.schema.names[0]))]
         letters = r"[^\pL\pN]*".join(["", *folded(name), ""])
-        filler = pc.match_substring_regex(cells[0], rf"^(\s*|{letters})$", ignore_case=True)
+        blank = "" if self._keeps_blank_rows else r"|\s*"
+        filler = pc.match_substring_regex(cells[0], f"^({letters}{blank})$", ignore_case=True)
         return bool(filler.true_count)
 
     def _by_record(self, data: bytes) -> pa.RecordBatch:
@@ -86,25 +105,42 @@ class CsvDecoder:
             line = len((data[: error.start] + b".").splitlines())
             raise DecodeError(line, "the text is not UTF-8; name its encoding") from None
         layout, starts, rows, before = self._layout, [], [], 0
-        for lines, cells in records_of(
+        lines = list(io.StringIO(text, newline=""))
+        for end, cells in records_of(
             text, layout.separator, strict=True, is_padded=layout.is_padded
         ):
-            if "".join(cells).strip() and not self._is_header(cells):
+            record = "".join(lines[before:end]).rstrip("\r\n")
+            if not (self._is_blank(cells) or self._is_header(cells, record)):
                 starts.append(before + 1)
-                rows.append(cells if len(cells) == layout.width else self._fit(cells, before + 1))
-            before = lines
+                fitted = cells if len(cells) == layout.width else self._fit(cells, before + 1)
+                rows.append(self._with_nulls(fitted, record))
+            before = end
         found = [
-            None if at is None else pa.array([row[at] or None for row in rows], pa.string())
+            None if at is None else pa.array([row[at] for row in rows], pa.string())
             for at in layout.columns
         ]
-        try:
-            return self._typed(found, len(rows))
-        except DecodeError as error:
-            raise DecodeError(starts[error.line], error.problem, error.field) from None
+        return self._typed(found, starts)
 
-    def _is_header(self, cells: list[str]) -> bool:
+    def _with_nulls(self, cells: list[str], record: str) -> list[str | None]:
+        """An empty cell is null unless it is in quotes, which Python's reader does not tell."""
+        written = self._cell.findall(record) if '""' in record and "" in cells else []
+        return [
+            cell or ("" if raw == '""' else None)
+            for cell, raw in zip_longest(cells, written[: len(cells)])
+        ]
+
+    def _is_blank(self, cells: list[str]) -> bool:
+        if not cells:
+            return not self._keeps_empty_lines
+        return not (self._keeps_blank_rows or "".join(cells).strip())
+
+    def _is_header(self, cells: list[str], record: str) -> bool:
         """Files that were joined end to end repeat it. In a single column it may well be data."""
-        return len(cells) == self._layout.width > 1 and all(
+        if len(cells) != self._layout.width or len(cells) == 1:
+            return False
+        if self._layout.quoted_header:
+            return record.removeprefix("\ufeff") == self._layout.quoted_header
+        return all(
             column is None or folded(cells[column]) == folded(name)
             for name, column in zip(self._schema.names, self._layout.columns, strict=True)
         )
@@ -112,25 +148,34 @@ class CsvDecoder:
     def _fit(self, cells: list[str], line: int) -> list[str]:
         width = self._layout.width
         columns = zip(self._layout.columns, self._schema.fields.values(), strict=True)
-        needed = max((at for at, codec in columns if at and codec.is_required), default=0)
+        needed = max(
+            (at for at, codec in columns if at is not None and codec.is_required), default=-1
+        )
         if len(cells) <= needed or any(map(str.strip, cells[width:])):
             shown = reprlib.repr(cells)
             raise DecodeError(line, f"it has {len(cells)} cells, and the header {width}: {shown}")
         return (cells + [""] * width)[:width]
 
-    def _typed(self, found: list[pa.Array | None], rows: int) -> pa.RecordBatch:
-        """A `DecodeError` from here has the index of the row for its line."""
+    def _typed(self, found: list[pa.Array | None], lines: Sequence[int]) -> pa.RecordBatch:
+        """`lines` has the line on which each row starts."""
         arrays = []
         for cells, (name, codec) in zip(found, self._schema.fields.items(), strict=True):
+            read = partial(read_cells, codec=codec, spelling=self._layout.spelling)
             try:
-                if cells is None:
-                    arrays.append(codec.absent(rows))
-                elif pa.types.is_string(cells.type):
-                    arrays.append(self._layout.spelling.column(cells, codec))
-                elif cells.null_count and not codec.nullable:
-                    raise CellError(int(np.argmax(cells.is_null())), "is empty")
-                else:
-                    arrays.append(cells)
-            except CellError as error:
-                raise DecodeError(error.row, error.problem, name) from None
+                arrays.append(codec.absent(len(lines)) if cells is None else read(cells))
+            except EmitError as error:
+                row, cause = (0, error) if cells is None else first_error(read, cells)
+                raise DecodeError(lines[row], str(cause), name) from cause
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema.arrow)
+
+
+def _has_blank_row(cells: pa.RecordBatch) -> bool:
+    if not all(column.null_count or pa.types.is_string(column.type) for column in cells.columns):
+        return False
+    are_empty = [
+        pc.equal(column, "").fill_null(True)
+        if pa.types.is_string(column.type)
+        else column.is_null()
+        for column in cells.columns
+    ]
+    return bool(reduce(pc.and_, are_empty).true_count)

@@ -1,12 +1,11 @@
 """CSV files, as a source. A cell may hold a line end, so each file is read from its start."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
-from zoneinfo import ZoneInfo
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from raystorm.connectors.files.csv_cells import Spelling
 from raystorm.connectors.files.csv_decoder import CsvDecoder
 from raystorm.connectors.files.csv_layout import Layout, find_layout
 from raystorm.connectors.files.csv_quotes import record_ends
@@ -17,6 +16,7 @@ from raystorm.connectors.files.records import Decoder, RecordFiles, RecordReader
 from raystorm.connectors.files.storage import S3
 from raystorm.data.batches import Indices
 from raystorm.data.schema import Schema, SchemaLike
+from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
 from raystorm.errors import DefinitionError, InputError
 
 #: The header must be in this much of a file, which also settles how it spells its values.
@@ -88,9 +88,10 @@ class CsvFiles(RecordFiles):
         emits: SchemaLike,
         separator: str | None = None,
         columns: Sequence[str] | None = None,
-        decimal: Literal[".", ","] | None = None,
+        decimal: DecimalMark | None = None,
         day_first: bool | None = None,
         time_zone: str | None = None,
+        repeated_hour: RepeatedHour | None = None,
         encoding: str = "utf-8",
         follow: bool = False,
         max_line_bytes: int = 16 << 20,
@@ -99,17 +100,12 @@ class CsvFiles(RecordFiles):
         super().__init__(paths, emits, encoding, max_line_bytes, follow=follow, s3=s3)
         if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
             raise DefinitionError(f"separator is one ASCII character, not {separator!r}")
-        if decimal not in (None, ".", ","):
-            raise DefinitionError(f"decimal is '.' or ',', not {decimal!r}")
-        try:
-            ZoneInfo(time_zone or "UTC")
-        except (KeyError, ValueError, OSError):
-            raise DefinitionError(f"{time_zone!r} is not a zone such as 'Europe/Paris'") from None
         self._separator, self._columns = separator, columns
-        self._spelling = Spelling(decimal, day_first, time_zone)
+        self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
 
     def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
         return [0]
 
-    def _decoder_for(self, schema: Schema, layout: Any) -> Decoder:
-        return CsvDecoder(schema, Layout.from_json(layout))
+    def _decoder_for(self, schema: Schema, layout: Any, hour: RepeatedHour | None) -> Decoder:
+        found = Layout.from_json(layout)
+        return CsvDecoder(schema, replace(found, spelling=found.spelling.in_pass(hour)))

@@ -11,9 +11,9 @@ from dataclasses import astuple, dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
-from raystorm.connectors.files.csv_cells import Spelling
 from raystorm.data.decoding import DecodeError
 from raystorm.data.schema import Schema
+from raystorm.data.spelling import Spelling
 from raystorm.errors import InputError
 
 _SEPARATORS = ",;\t|"
@@ -29,14 +29,17 @@ class Layout:
     #: For each field, its column, or None if the file lacks it.
     columns: Sequence[int | None]
     spelling: Spelling
+    #: The first line, if it is the header with each name in quotes, as `FileSink` writes it.
+    quoted_header: str | None = None
 
     def as_json(self) -> list[Any]:
         return list(astuple(self))
 
     @classmethod
     def from_json(cls, value: list[Any]) -> Self:
-        separator, is_padded, width, columns, spelling = value
-        return cls(separator, is_padded, width, columns, Spelling(*spelling))
+        separator, is_padded, width, columns, settings, *rest = value
+        spelling = replace(Spelling(*settings), may_group_by_points=True)
+        return cls(separator, is_padded, width, columns, spelling, *rest)
 
 
 def find_layout(
@@ -65,7 +68,13 @@ def find_layout(
     if spelling.decimal is None and separator == ",":
         spelling = replace(spelling, decimal=".")
     is_padded = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
-    return Layout(separator, is_padded, len(names), columns, spelling), -before
+    line = separator.join(map(quoted, names))
+    quoted_header = line if header is None and head.startswith(line) else None
+    return Layout(separator, is_padded, len(names), columns, spelling, quoted_header), -before
+
+
+def quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'
 
 
 def records_of(

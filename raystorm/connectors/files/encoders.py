@@ -1,5 +1,6 @@
 """Writes a table in each of the file formats."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +10,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from raystorm.connectors.files.csv_cells import FORMULA, may_start_with
+from raystorm.connectors.files.csv_layout import quoted
 from raystorm.data.codecs import DECIMAL
 from raystorm.data.json_text import iso_times, json_objects, json_values, text_of
 
@@ -32,14 +34,25 @@ def _csv(table: pa.Table, out: pa.NativeFile) -> None:
     columns = [pa.chunked_array(map(_cells, column.chunks)) for column in table.columns]
     names = _cells(pa.array(table.column_names)).to_pylist()
     cells = pa.table(columns, names=names)
-    if not any(map(_types.is_decimal, cells.schema.types)):
+    # Arrow pads decimals, and would quote them if they were given as text.
+    if not (any(map(_types.is_decimal, cells.schema.types)) or _may_repeat_header(cells)):
         pyarrow.csv.write_csv(cells, out, _CSV_OPTIONS)
         return
-    # Arrow pads decimals, and would quote them if they were given as text.
-    pyarrow.csv.write_csv(cells.slice(0, 0), out)
+    header = ",".join(map(quoted, names))
+    out.write(f"{header}\n".encode())
     for batch in cells.to_batches(_SLICE_ROWS):
         rows = pc.binary_join_element_wise(*map(_as_written, batch.columns), ",")
+        # A reader skips the header wherever it comes again, so a row that equals it loses quotes.
+        unlike = re.sub(r'^"([\w ]+)"', r"\1", header)
+        rows = pc.if_else(pc.equal(rows, header), unlike, rows)
         out.write(text_of(pc.binary_join_element_wise(rows, "\n", "")))
+
+
+def _may_repeat_header(cells: pa.Table) -> bool:
+    return all(
+        _types.is_string(column.type) and pc.index(column, name).as_py() >= 0
+        for name, column in zip(cells.column_names, cells.columns, strict=True)
+    )
 
 
 def _as_written(column: pa.Array) -> pa.StringArray:

@@ -2,12 +2,11 @@
 
 from urllib.parse import quote, unquote
 
-import pyarrow as pa
-
-from raystorm.connectors.files.csv_cells import CellError, Spelling
 from raystorm.data.codecs import Default
+from raystorm.data.conversion import read_column
 from raystorm.data.schema import Schema
-from raystorm.errors import InputError
+from raystorm.data.spelling import Spelling
+from raystorm.errors import EmitError, InputError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _MAX_NAME_BYTES = 255
@@ -22,21 +21,17 @@ def folder_name(field: str, value: str | None) -> str:
     return name
 
 
-def schema_in(path: str, schema: Schema) -> Schema:
+def schema_in(path: str, schema: Schema, spelling: Spelling) -> Schema:
     """The schema of this file's records: the folders give the defaults of the fields they name."""
     fields = dict(schema.fields)
     for name, text in _values_in(path).items():
-        if (codec := fields.get(name)) is None:
+        if (codec := fields.get(name)) is None or (text is None and not codec.nullable):
             continue
-        if text is None or pa.types.is_string(codec.arrow):
-            value = text
-        else:
-            try:
-                [value] = codec.to_list(Spelling(".").column(pa.array([text]), codec))
-            except CellError as error:
-                raise InputError(f"its folder's field {name!r} {error.problem}") from None
-        if value is not None or codec.nullable:
-            fields[name] = codec.with_default(Default(value))
+        try:
+            [value] = codec.to_list(read_column([text], codec, spelling))
+        except EmitError as error:
+            raise InputError(f"its folder's field {name!r} {error}") from None
+        fields[name] = codec.with_default(Default(value))
     return Schema(fields)
 
 

@@ -13,6 +13,7 @@ from raystorm.connectors.files.segments import segments_of
 from raystorm.connectors.files.storage import S3
 from raystorm.data.decoding import JsonLines
 from raystorm.data.schema import Schema, SchemaLike
+from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
 
 _LONE_CR = re.compile(rb"\r(?!\n)")
 
@@ -20,25 +21,31 @@ _LONE_CR = re.compile(rb"\r(?!\n)")
 class JsonLinesFiles(RecordFiles):
     """A row of the fields in `emits` for each line that is not blank. Paths are as in `TextFiles`.
 
-    A missing optional key is null, and an extra key is ignored.
+    A missing key has its default or is null, and an extra key is ignored. `decimal`, `day_first`,
+    `time_zone` and `repeated_hour` say how to read text that leaves them unclear.
     """
 
     def __init__(
         self,
         *paths: PathLike,
         emits: SchemaLike,
+        decimal: DecimalMark | None = None,
+        day_first: bool | None = None,
+        time_zone: str | None = None,
+        repeated_hour: RepeatedHour | None = None,
         encoding: str = "utf-8",
         follow: bool = False,
         max_line_bytes: int = 16 << 20,
         s3: S3 | None = None,
     ) -> None:
         super().__init__(paths, emits, encoding, max_line_bytes, follow=follow, s3=s3)
+        self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
 
     def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
         return segments_of(file, size, follow=self._follows(file))
 
-    def _decoder_for(self, schema: Schema, layout: Any) -> Decoder:
-        return _AnyLineEnd(schema)
+    def _decoder_for(self, schema: Schema, layout: Any, hour: RepeatedHour | None) -> Decoder:
+        return _AnyLineEnd(schema, self._spelling.in_pass(hour))
 
 
 class _AnyLineEnd(JsonLines):

@@ -7,6 +7,7 @@ its rows were read, and a hash of the file's footer, which shows if the file was
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,15 +17,21 @@ from raystorm.connectors.files import hive
 from raystorm.connectors.files.file_bytes import ChangedError, InputFile
 from raystorm.connectors.files.file_source import FileSource, PathLike
 from raystorm.connectors.files.lines import reading
+from raystorm.connectors.files.parquet_columns import ParquetColumns
+from raystorm.connectors.files.repeated_hour import (
+    Decode,
+    RepeatedHours,
+    Surroundings,
+    is_repeated_hour,
+)
 from raystorm.connectors.files.storage import S3
 from raystorm.data.schema import Schema, SchemaLike
-from raystorm.errors import EmitError, InputError, unknown_name
+from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
+from raystorm.errors import EmitError, InputError
 from raystorm.topology.sources import Position, Reader
 
 #: Stored positions depend on this, so it never changes.
 _RUN_BYTES = 32 << 20
-_BATCH_BYTES = 4 << 20
-_MAX_BATCH_ROWS = 1 << 17
 _MAGIC = b"PAR1"
 
 
@@ -32,17 +39,27 @@ class ParquetFiles(FileSource):
     """The fields in `emits`, from columns or from folders called `field=value`.
 
     Paths are as in `TextFiles`. With `follow`, new files are read once they are complete.
+    `time_zone` is that of times which are stored without one. Other options are as in `CsvFiles`.
     """
 
     def __init__(
-        self, *paths: PathLike, emits: SchemaLike, follow: bool = False, s3: S3 | None = None
+        self,
+        *paths: PathLike,
+        emits: SchemaLike,
+        decimal: DecimalMark | None = None,
+        day_first: bool | None = None,
+        time_zone: str | None = None,
+        repeated_hour: RepeatedHour | None = None,
+        follow: bool = False,
+        s3: S3 | None = None,
     ) -> None:
         super().__init__(self._names_of(paths), follow=follow, s3=s3)
         self.emits = Schema.of(emits)
+        self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
 
     def _open(self, file: InputFile, index: int, position: Position) -> Reader:
         with reading(file.path), _arrow_errors():
-            return _RunReader(file, index, self.emits, position)
+            return _RunReader(file, index, self.emits, self._spelling, position)
 
     def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
         # Spark and Dask keep notes such as `_SUCCESS` and `_metadata` beside their files.
@@ -55,30 +72,26 @@ class ParquetFiles(FileSource):
 
 
 class _RunReader(Reader):
-    def __init__(self, file: InputFile, index: int, schema: Schema, position: Position) -> None:
+    def __init__(
+        self, file: InputFile, index: int, schema: Schema, spelling: Spelling, position: Position
+    ) -> None:
         self.position = position
         self._file = file.open_for_arrow()
-        self._path, self._schema = file.path, hive.schema_in(file.path, schema)
-        parquet = pq.ParquetFile(self._file, pre_buffer=not file.storage.files_grow)
-        self._digest = _digest_of_footer(self._file, parquet.metadata.serialized_size)
+        self._path, schema = file.path, hive.schema_in(file.path, schema, spelling)
+        self._columns = ParquetColumns(
+            self._file, schema, spelling, pre_buffer=not file.storage.files_grow
+        )
+        metadata = self._columns.metadata
+        self._digest = _digest_of_footer(self._file, metadata.serialized_size)
         rows, digest = position or (0, self._digest)
         self._rows: int = rows
-        run = _runs(parquet.metadata).get(index)
+        run = _runs(metadata).get(index)
         if digest != self._digest or run is None:
             raise ChangedError
-        groups = list(map(parquet.metadata.row_group, run))
-        self._total = sum(group.num_rows for group in groups)
-        stored = parquet.schema_arrow.names
-        for name, codec in self._schema.fields.items():
-            if name not in stored and codec.is_required:
-                raise InputError(f"it has no column {name!r}; it has: {unknown_name(name, stored)}")
-        size_bytes = sum(group.total_byte_size for group in groups)
-        self._batches = parquet.iter_batches(
-            min(_BATCH_BYTES * self._total // max(size_bytes, 1) + 1, _MAX_BATCH_ROWS),
-            run,
-            [name for name in schema.names if name in stored],
-            use_threads=False,
-        )
+        self._first_row = sum(metadata.row_group(group).num_rows for group in range(index))
+        self._total = sum(metadata.row_group(group).num_rows for group in run)
+        self._batches = self._columns.stored(run)
+        self._repeated_hours = RepeatedHours()
         self._rest = pa.record_batch([])
         to_skip = self._rows if self._rows < self._total else 0
         while to_skip:
@@ -90,7 +103,7 @@ class _RunReader(Reader):
             if until is not None and until[1] != self._digest:
                 raise ChangedError
             if self._rows < stop:
-                batch = self._conformed(self._take(min(max_rows, stop - self._rows)))
+                batch = self._converted(self._take(min(max_rows, stop - self._rows)))
                 self._rows += len(batch)
                 self.position = [self._rows, self._digest]
         self.ended = self._rows == self._total
@@ -104,12 +117,29 @@ class _RunReader(Reader):
         self._rest = rest.slice(min(rows, len(rest)))
         return rest.slice(0, min(rows, len(rest)))
 
-    def _conformed(self, stored: pa.RecordBatch) -> pa.RecordBatch:
-        columns = {
-            name: stored[name] if name in stored.schema.names else codec.absent(len(stored))
-            for name, codec in self._schema.fields.items()
-        }
-        return self._schema.conform(columns)
+    def _converted(self, stored: pa.RecordBatch) -> pa.RecordBatch:
+        row = self._first_row + self._rows
+        decode = partial(self._columns.converted, stored, row)
+        try:
+            return decode()
+        except InputError as error:
+            around = partial(self._surroundings, row)
+            if is_repeated_hour(error) and (batch := self._repeated_hours.settle(decode, around)):
+                return batch
+            raise
+
+    def _surroundings(self, row: int) -> Surroundings:
+        return self._reread(0, row), self._reread(row, self._columns.metadata.num_rows)
+
+    def _reread(self, start: int, stop: int) -> Iterator[Decode]:
+        row = 0
+        for stored in self._columns.stored(range(self._columns.metadata.num_row_groups)):
+            if row >= stop:
+                return
+            if row + len(stored) > start:
+                part = stored[max(start - row, 0) : stop - row]
+                yield partial(self._columns.converted, part, max(start, row))
+            row += len(stored)
 
 
 def _runs(metadata: pq.FileMetaData) -> dict[int, list[int]]:

@@ -6,7 +6,10 @@ part the two, so that a bolt or a Trident step does it, and can make a dead lett
 
 import copy
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -18,17 +21,25 @@ from raystorm.connectors.files.file_bytes import InputFile
 from raystorm.connectors.files.file_source import FileSource, PathLike
 from raystorm.connectors.files.lines import READ_BYTES, LineCutter, LineFormat, Lines, reading
 from raystorm.connectors.files.paths import is_pipe
+from raystorm.connectors.files.repeated_hour import (
+    Decode,
+    RepeatedHours,
+    Surroundings,
+    is_repeated_hour,
+)
 from raystorm.connectors.files.segments import SegmentReader
 from raystorm.connectors.files.storage import S3
 from raystorm.data.decoding import DecodeError
 from raystorm.data.groups import group_rows
 from raystorm.data.schema import Schema, SchemaLike
+from raystorm.data.spelling import RepeatedHour, Spelling
 from raystorm.errors import DefinitionError, InputError
 from raystorm.topology.functions import batch_bolt
 from raystorm.topology.sources import Position, Reader
 
 #: `layout` is what else the decoder must know of the file, such as its encoding and its columns.
 _RAW = Schema.of({"record": bytes, "file": str, "offset": int, "layout": str})
+_REREAD_ROWS = 1 << 16
 
 
 class Decoder(Protocol):
@@ -45,17 +56,29 @@ class RecordReader(SegmentReader):
         self._schema = source._schema_of(file.path)
         #: Any value that survives JSON.
         self._layout: Any = None
-        self._decoder: Decoder | None = None
+        self._decoders: dict[RepeatedHour | None, Decoder] = {}
+        self._repeated_hours = RepeatedHours()
 
     def _to_batch(self, lines: Lines) -> pa.RecordBatch:
         if self._source._is_raw:
             return self._undecoded(lines)
-        self._decoder = self._decoder or self._source._decoder_for(self._schema, self._layout)
         try:
-            return self._decoder.decode(_as_utf8(bytes(lines.raw), lines.encoding.name))
+            return self._decode(lines)
         except DecodeError as error:
+            if is_repeated_hour(error):
+                around = partial(self._surroundings, lines.offset)
+                if batch := self._repeated_hours.settle(partial(self._decode, lines), around):
+                    return batch
             line = self._lines_before(lines.offset) + error.line
             raise DecodeError(line, error.problem, error.field) from None
+
+    def _decode(self, lines: Lines, hour: RepeatedHour | None = None) -> pa.RecordBatch:
+        if hour not in self._decoders:
+            self._decoders[hour] = self._source._decoder_for(self._schema, self._layout, hour)
+        return self._decoders[hour].decode(_as_utf8(bytes(lines.raw), lines.encoding.name))
+
+    def _surroundings(self, offset: int) -> Surroundings:
+        return self._source._reread(self._file, 0, offset), self._source._reread(self._file, offset)
 
     def _undecoded(self, lines: Lines) -> pa.RecordBatch:
         rows, offsets = len(lines.ends), np.append(0, lines.ends)
@@ -82,6 +105,7 @@ class RecordReader(SegmentReader):
 
 class RecordFiles(FileSource):
     _reader = RecordReader
+    _spelling: Spelling
 
     def __init__(
         self,
@@ -121,7 +145,21 @@ class RecordFiles(FileSource):
     def _open(self, file: InputFile, index: int, position: Position) -> Reader:
         return self._reader(self, file, index, position)
 
-    def _decode_raw(self, batch: pa.RecordBatch, encoding: str, layout: Any) -> pa.RecordBatch:
+    def _reread(self, file: InputFile, start: int, stop: float = math.inf) -> Iterator[Decode]:
+        """The records that start between these offsets, read apart from any task's own reader."""
+        for index in self._pieces_of(file, file.size()):
+            with closing(self.raw()._open(file, index, None)) as reader:
+                while (batch := reader.read(_REREAD_ROWS)) is not None:
+                    low, high = np.searchsorted(batch["offset"].to_numpy(), [start, stop])
+                    if high > low:
+                        described = json.loads(batch["layout"][0].as_py())
+                        yield partial(self._decode_raw, batch[low:high], *described)
+                    if high < len(batch):
+                        return
+
+    def _decode_raw(
+        self, batch: pa.RecordBatch, encoding: str, layout: Any, hour: RepeatedHour | None = None
+    ) -> pa.RecordBatch:
         # The last record of a file may lack a line end.
         line_end = "\n".encode(encoding)
         data = b"".join(
@@ -130,7 +168,7 @@ class RecordFiles(FileSource):
         )
         path = batch["file"][0].as_py()
         try:
-            decoder = self._decoder_for(self._schema_of(path), layout)
+            decoder = self._decoder_for(self._schema_of(path), layout, hour)
             return decoder.decode(_as_utf8(data, encoding))
         except DecodeError as error:
             place = f"{path!r}, at or after byte {batch['offset'][0].as_py():,}"
@@ -138,9 +176,10 @@ class RecordFiles(FileSource):
 
     def _schema_of(self, path: str) -> Schema:
         with reading(path):
-            return hive.schema_in(path, self._schema)
+            return hive.schema_in(path, self._schema, self._spelling)
 
-    def _decoder_for(self, schema: Schema, layout: Any) -> Decoder:
+    def _decoder_for(self, schema: Schema, layout: Any, hour: RepeatedHour | None) -> Decoder:
+        """`hour`, if given, replaces the source's `repeated_hour`."""
         raise NotImplementedError
 
 

@@ -28,6 +28,7 @@ from raystorm.connectors.kafka.group import GroupOffsets
 from raystorm.connectors.resetting import reset_command
 from raystorm.data import batches
 from raystorm.data.schema import Schema
+from raystorm.data.spelling import DecimalMark, RepeatedHour
 from raystorm.errors import DefinitionError, InputError, unknown_name
 from raystorm.space.records import Guard, GuardError, Put
 from raystorm.topology.context import Context
@@ -51,6 +52,7 @@ class KafkaSource(Source):
     `value` is `str` or `bytes`, for one field named `field`, or the fields of a JSON object.
     `decode` is your own function from a value's bytes to a row of those fields. `key` (`str` or
     `bytes`) and `metadata` add fields. Tombstones are skipped, or with `tombstones` are nulls.
+    `decimal`, `day_first`, `time_zone` and `repeated_hour` are as for `JsonLinesFiles`.
 
     `start` applies until the topology has positions of its own. It defaults to "committed" if a
     `group` is named, and otherwise to "earliest". Without `follow`, the source ends where the topic
@@ -67,6 +69,10 @@ class KafkaSource(Source):
         key: type[str] | type[bytes] | None = None,
         metadata: Sequence[str] = (),
         tombstones: bool = False,
+        decimal: DecimalMark | None = None,
+        day_first: bool | None = None,
+        time_zone: str | None = None,
+        repeated_hour: RepeatedHour | None = None,
         start: Start | None = None,
         follow: bool = True,
         group: str | None = None,
@@ -84,7 +90,17 @@ class KafkaSource(Source):
         self._skips_expired, self._tombstones = expired == "skip", tombstones
         self._field = field
         self._extras = _extra_fields(key, metadata)
-        self._decode = Decode(value, decode, field=field, keep=self._extras, tombstones=tombstones)
+        self._decode = Decode(
+            value,
+            decode,
+            field=field,
+            keep=self._extras,
+            tombstones=tombstones,
+            decimal=decimal,
+            day_first=day_first,
+            time_zone=time_zone,
+            repeated_hour=repeated_hour,
+        )
         self.emits = self._decode.emits
         self.replay, self.bounded = replay, not follow
         self.default_name = self._address.topic.replace(".", "_")

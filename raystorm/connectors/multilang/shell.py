@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from raystorm.connectors.multilang.child import Child, Launch, framed, log, printable
-from raystorm.data.decoding import read_column
+from raystorm.data.conversion import read_column
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError, EmitError, unknown_name
 from raystorm.topology.components import DEFAULT_STREAM, Emitter

@@ -83,7 +83,6 @@ def test_a_bad_view_is_named_and_nothing_is_stored(site, form, count):
         ({"page": None}, "page"),
         ({"page": "/" * 2049}, "page"),
         ({"page": "/", "sessionId": 7}, "sessionId"),
-        ({"page": "/", "referral": "\ud800"}, "referral"),
         ({"page": "/", "ip": ["1.2.3.4"]}, "ip"),
         ("/", None),
         (None, None),

@@ -107,7 +107,7 @@ def test_bad_or_unclear_csv_names_the_cause(saved, content, emits, message, max_
 
 def test_options_settle_what_is_unclear(saved):
     source = rs.CsvFiles(
-        saved('(1.234)|01/02/2024 03:00|yes|NA|""\n'),
+        saved("(1.234)|01/02/2024 03:00|yes|NA|\n"),
         emits={"n": Decimal, "at": dt.datetime, "ok": bool, "k": int | None, "note": str | None},
         columns=["n", "at", "ok", "k", "note"],
         decimal=",",

@@ -1,0 +1,105 @@
+"""Reads the columns of one Parquet file that a schema declares, and converts them to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raystorm.data.codecs import Codec, Record
+from raystorm.data.column_conversion import ColumnConverter, first_error
+from raystorm.data.schema import Schema
+from raystorm.data.spelling import RepeatedHour, Spelling
+from raystorm.errors import EmitError, InputError, unknown_name
+
+_BATCH_BYTES = 4 << 20
+_MAX_BATCH_ROWS = 1 << 17
+
+
+class ParquetColumns:
+    """INT96, in which Spark, Hive and Impala store times, needs care. It has no zone but is in UTC.
+    And it holds the year 9999 to the nanosecond, which wraps around in Arrow's 64 bits.
+    """
+
+    def __init__(
+        self, file: pa.NativeFile, schema: Schema, spelling: Spelling, *, pre_buffer: bool
+    ) -> None:
+        self._open = partial(pq.ParquetFile, file, pre_buffer=pre_buffer)
+        self._parquet = self._open(coerce_int96_timestamp_unit="us")
+        self.metadata = self._parquet.metadata
+        self._schema, self._spelling = schema, spelling
+        stored = self._parquet.schema_arrow
+        for name, codec in schema.fields.items():
+            if name not in stored.names and codec.is_required:
+                known = unknown_name(name, stored.names)
+                raise InputError(f"it has no column {name!r}; it has: {known}")
+        self._paths = {
+            name: list(_paths(name, stored.field(name).type, codec))
+            for name, codec in schema.fields.items()
+            if name in stored.names
+        }
+        int96 = [leaf.path for leaf in self._parquet.schema if leaf.physical_type == "INT96"]
+        self._with_int96 = [
+            name for name in self._paths if any(f"{path}.".startswith(f"{name}.") for path in int96)
+        ]
+
+    def stored(self, row_groups: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        """Batches for `converted`."""
+        groups = list(map(self.metadata.row_group, row_groups))
+        size_bytes = sum(group.total_byte_size for group in groups)
+        rows = _BATCH_BYTES * sum(group.num_rows for group in groups) // max(size_bytes, 1) + 1
+
+        def read(parquet: pq.ParquetFile, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+            paths = [path for name in names for path in self._paths[name]]
+            return parquet.iter_batches(
+                min(rows, _MAX_BATCH_ROWS), row_groups, paths, use_threads=False
+            )
+
+        batches = read(self._parquet, list(self._paths))
+        fields = self._schema.fields
+        if fine := [name for name in self._with_int96 if "timestamp[ns" in str(fields[name].arrow)]:
+            return map(_with_nanoseconds, batches, read(self._open(metadata=self.metadata), fine))
+        return batches
+
+    def converted(
+        self, stored: pa.RecordBatch, first_row: int, hour: RepeatedHour | None = None
+    ) -> pa.RecordBatch:
+        arrays = []
+        for name, codec in self._schema.fields.items():
+            if name not in self._paths:
+                arrays.append(codec.absent(len(stored)))
+                continue
+            zone = "UTC" if name in self._with_int96 else self._spelling.time_zone
+            converter = ColumnConverter(replace(self._spelling.in_pass(hour), time_zone=zone))
+            try:
+                arrays.append(converter.column(stored[name], codec))
+            except EmitError:
+                row, cause = first_error(partial(converter.column, codec=codec), stored[name])
+                raise InputError(f"row {first_row + row + 1}: field {name!r} {cause}") from cause
+        return pa.RecordBatch.from_arrays(arrays, schema=self._schema.arrow)
+
+
+def _paths(path: str, stored: pa.DataType, codec: Codec) -> Iterator[str]:
+    """What to read for a field, which leaves out the members of a record that are not declared."""
+    is_record = isinstance(codec, Record) and pa.types.is_struct(stored)
+    declared = codec._fields if isinstance(codec, Record) and is_record else {}
+    members = [field for field in stored if field.name in declared] if is_record else []
+    if not members:
+        yield path
+    for field in members:
+        yield from _paths(f"{path}.{field.name}", field.type, declared[field.name])
+
+
+def _with_nanoseconds(batch: pa.RecordBatch, fine: pa.RecordBatch) -> pa.RecordBatch:
+    """Puts in the columns that were read to the nanosecond, unless one has wrapped around."""
+    for field, column in zip(fine.schema, fine.columns, strict=True):
+        try:
+            batch[field.name].cast(field.type)
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"field {field.name!r} has a time outside the years 1678 to 2261, "
+                "which is all that nanoseconds can hold; declare it as datetime"
+            ) from None
+        batch = batch.set_column(batch.schema.get_field_index(field.name), field, column)
+    return batch

@@ -1,0 +1,68 @@
+"""The JSON reader of arrow-rs, made safe for any input.
+
+It builds only the fields that it is asked for, in about half the time of pyarrow's. It overlooks
+stray commas and takes no notice of where lines end. Its faults are worked around here, and each has
+a case in `tests/data/test_decoding.py`.
+"""
+
+import json
+import re
+from typing import Any
+
+import arro3.io
+import numpy as np
+import pyarrow as pa
+
+from raystorm.data.conversion import EXACT_FLOATS
+
+#: The work for so many rows stays in the processor's cache.
+_BATCH_ROWS = 2048
+#: The parser recurses to word an error, and overflows an 8 MiB stack at about 100,000 levels.
+_MAX_BRACKETS = 1 << 15
+_SURROGATES = re.compile(
+    rb"\\(?:\\|(u[dD][89abAB]H{2}\\u[dD][c-fC-F]H{2})|u[dD][89a-fA-F]H{2}())".replace(
+        b"H", b"[0-9a-fA-F]"
+    )
+)
+
+
+def parse(block: bytes, schema: pa.Schema) -> pa.Table | None:
+    """A row for each object in what `without_surrogates` gave, or None if any does not fit."""
+    # An error that quotes a NUL aborts the process.
+    if b"\0" in block or (b"\\" in block and b"\\u0000" in block):
+        return None
+    # The two opening brackets differ in one bit.
+    if np.count_nonzero(np.frombuffer(block, np.uint8) | 0x20 == ord("{")) > _MAX_BRACKETS:
+        return _parse_in_halves(block, schema)
+    try:
+        return pa.table(arro3.io.read_json(block, schema, batch_size=_BATCH_ROWS))
+    except pa.ArrowException:
+        return None
+
+
+def _parse_in_halves(block: bytes, schema: pa.Schema) -> pa.Table | None:
+    middle = len(block) // 2
+    if not (cut := block.find(b"\n", middle, -1) + 1 or block.rfind(b"\n", 0, middle) + 1):
+        return None
+    halves = [parse(half, schema) for half in (block[:cut], block[cut:])]
+    return None if any(half is None for half in halves) else pa.concat_tables(halves)
+
+
+def number_type(kind: pa.DataType, sample: list[Any]) -> pa.DataType:
+    """What to parse for a field of numbers. Never an integer, for which 1.5 would be cut to 1."""
+    is_large = any(type(value) is int and abs(value) >= EXACT_FLOATS // 2 for value in sample)
+    return pa.decimal128(38, 18) if is_large and not pa.types.is_floating(kind) else pa.float64()
+
+
+def without_surrogates(block: bytes) -> bytes:
+    """Writes escaped pairs as UTF-8, and half a pair, as in text cut inside an emoji, as U+FFFD.
+
+    The parser refuses a half, and reads some pairs beyond U+1FFFF as other characters.
+    """
+    return _SURROGATES.sub(_unescaped, block) if b"\\" in block else block
+
+
+def _unescaped(found: re.Match[bytes]) -> bytes:
+    if found[1]:
+        return str(json.loads(b'"%b"' % found[0])).encode()
+    return found[0] if found[2] is None else "\ufffd".encode()
