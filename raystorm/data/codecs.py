@@ -202,7 +202,11 @@ class Integer(Codec):
         super().__init__(arrow, label, nullable)
         low = -(1 << (arrow.bit_width - 1)) if pa.types.is_signed_integer(arrow) else 0
         self._range = range(low, low + (1 << arrow.bit_width))
-        self.quick_test = f"type({{0}}) is int and {low} <= {{0}} < {self._range.stop}"
+        # Comparing with a large bound takes twice as long as counting bits.
+        fits = (
+            f"{{0}}.bit_length() < {arrow.bit_width}" if low else f"0 <= {{0}} < {self._range.stop}"
+        )
+        self.quick_test = f"type({{0}}) is int and {fits}"
 
     def _check(self, value: Any) -> int:
         if not _is_integer(value):

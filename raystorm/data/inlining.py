@@ -16,3 +16,11 @@ _NAMES = {"datetime": dt.datetime, "date": dt.date, "ZONES": (dt.timezone, ZoneI
 def compiled(source: str) -> Callable[..., Any]:
     function: Callable[..., Any] = eval(source, dict(_NAMES))
     return function
+
+
+def defined(source: str) -> Callable[..., Any]:
+    """The function that one `def` makes. Each is new, so Python tunes it to its own use."""
+    made: dict[str, Callable[..., Any]] = {}
+    exec(source, dict(_NAMES), made)
+    [function] = made.values()
+    return function

@@ -61,8 +61,11 @@ class Schema:
         return vars(self) | {"_packers": {}}
 
     def rows(self, batch: pa.RecordBatch, origin: Origin | None = None) -> Iterator[Row]:
-        columns = [codec.to_list(batch.column(name)) for name, codec in self.fields.items()]
-        return make_rows(row_class(self.names, origin), columns, batch.num_rows)
+        return make_rows(row_class(self.names, origin), self._lists(batch), batch.num_rows)
+
+    def tuples(self, batch: pa.RecordBatch) -> list[tuple[Any, ...]]:
+        columns = self._lists(batch)
+        return list(zip(*columns, strict=True)) if columns else [()] * batch.num_rows
 
     def pack(self, row: Any, *, check_all: bool = False) -> Any:
         """Pack a tuple, dict, dataclass or, for a single field, bare value."""
@@ -95,8 +98,17 @@ class Schema:
 
     def quick_test(self) -> Callable[[tuple[Any, ...]], bool]:
         """A test that passes most tuples of values which `pack` would check and leave as is."""
-        tests = [codec.passes(f"v[{index}]") for index, codec in enumerate(self._codecs)]
-        return compiled(" and ".join([f"lambda v: len(v) == {len(tests)}", *tests]))
+        return compiled(f"lambda v: {self._values_pass('v')}")
+
+    def is_packed(self, name: str) -> str:
+        """An expression that is true only if this variable holds a packed and checked row."""
+        if len(self.names) == 1:
+            return self._codecs[0].passes(name)
+        return f"type({name}) is tuple and {self._values_pass(name)}"
+
+    def _values_pass(self, name: str) -> str:
+        tests = [codec.passes(f"{name}[{index}]") for index, codec in enumerate(self._codecs)]
+        return " and ".join([f"len({name}) == {len(tests)}", *tests])
 
     def packed_to_batch(self, packed: Sequence[Any]) -> pa.RecordBatch:
         width = len(self.names)
@@ -134,6 +146,9 @@ class Schema:
 
     def concat(self, batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         return concat(batches) if batches else self.empty()
+
+    def _lists(self, batch: pa.RecordBatch) -> list[list[Any]]:
+        return [codec.to_list(batch.column(name)) for name, codec in self.fields.items()]
 
     def _batch(self, arrays: list[pa.Array]) -> pa.RecordBatch:
         return pa.RecordBatch.from_arrays(arrays, schema=self.arrow)

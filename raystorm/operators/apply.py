@@ -108,6 +108,10 @@ class Apply(Step):
             self.context.done(scope)
 
     @property
+    def adds_no_rows(self) -> bool:
+        return self.emits is None or self._is_plain_map
+
+    @property
     def _is_plain_map(self) -> bool:
         code = self.code
         if self.mode != "map" or not isinstance(code, FunctionBolt) or code.batches:

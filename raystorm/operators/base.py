@@ -1,6 +1,6 @@
 """The contract between a step and the stage that runs it."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,6 +22,9 @@ class Services(Protocol):
     @property
     def is_behind(self) -> bool: ...
     def push_from(self, step: str, scope: Scope, batch: pa.RecordBatch) -> None: ...
+    def hand_over(
+        self, step: str, reader: str, scope: Scope, rows: int, push: Callable[[], None]
+    ) -> None: ...
     def finish_from(self, step: str, scope: Scope) -> None: ...
     def hold(self, scope: Scope, size_bytes: int) -> None: ...
     def is_stale(self, scope: Any) -> bool: ...
@@ -92,7 +95,7 @@ class Step:
         raise NotImplementedError
 
     def finish(self, scope: Scope) -> None:
-        """Every input is complete. It must call `site.done`, now or later."""
+        """Every input is complete. It must call `context.done`, now or later."""
         self.context.done(scope)
 
     def on_message(self, message: Message) -> None:

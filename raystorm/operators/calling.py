@@ -114,10 +114,10 @@ class Caller:
         if emits is not None and keeps_encoding:
             emits = _KeepsEncoding(emits.fields)
         streams = {} if emits is None else {DEFAULT_STREAM: emits}
-        outlets = Outlets(
+        self.outlets = outlets = Outlets(
             context.name, streams, one_for_one=one_for_one, returns_nulls=returns_nulls
         )
-        self._runner = runner = StepPolicy(context, options).runner
+        self.runner = runner = StepPolicy(context, options).runner
         self._invoker = Invoker(runner, code, Collector(outlets), self._send)
         self._async = None
         if is_async(code):
@@ -148,10 +148,10 @@ class Caller:
         return NEVER if self._async is None else self._async.poll()
 
     def on_message(self, message: Message) -> None:
-        self._runner.on_message(message)
+        self.runner.on_message(message)
 
     def watch(self) -> None:
-        self._runner.watch()
+        self.runner.watch()
 
     def close(self) -> None:
         self._hook("close")
@@ -179,7 +179,7 @@ class Caller:
             if self._async is not None and inspect.isawaitable(result):
                 self._async.run(result)
 
-        self._runner.hook(name, call)
+        self.runner.hook(name, call)
 
 
 def _rows_of(given: Input) -> Rows:

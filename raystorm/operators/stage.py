@@ -225,6 +225,14 @@ class Stage(Operator):
         for reader, port in placed.readers:
             self._push(reader, scope, port, batch)
 
+    def hand_over(
+        self, step: str, reader: str, scope: Scope, rows: int, push: Callable[[], None]
+    ) -> None:
+        """As `push_from`, for rows that `push` gives to the step's one reader in another form."""
+        self._contexts[step].counts["emitted"] += rows
+        self._contexts[reader].counts["executed"] += rows
+        self._guarded(reader, scope, None, push)
+
     def finish_from(self, step: str, scope: Scope) -> None:
         if self.is_stale(scope) or step in self._of(scope).finished:
             return

@@ -14,6 +14,7 @@ from raystorm.operators.persist import Persisting
 from raystorm.operators.reshape import Repartition
 from raystorm.operators.scopes import CALL
 from raystorm.operators.stage import Placed, StageCode
+from raystorm.plan.chains import chained, is_spread_already
 from raystorm.plan.fusion import fuse
 from raystorm.plan.logical import Node, Nodes
 from raystorm.topology.graph import COORDINATOR, Component, Edge
@@ -46,8 +47,9 @@ def plan(
         for name, node in nodes.items()
         if isinstance(node.step, Repartition)
         and (stage_of[name] != stage_of[node.inputs[0]] or options[stage_of[name]].parallelism > 1)
+        and not is_spread_already(node, nodes, stage_of)
     ]
-    nodes, stage_of = _with_exchanges(nodes, moving, stage_of)
+    nodes, stage_of = _with_exchanges(chained(nodes, moving, collected), moving, stage_of)
     schemas = _prune(nodes, collected)
     edges = [_edge(nodes[name], nodes, schemas, stage_of) for name in moving]
     edges += [

@@ -46,7 +46,8 @@ def test_a_generator_that_yields_nothing_drops_the_row():
 @pytest.mark.parametrize("keep_order", [None, False])
 def test_async_calls_keep_their_order_unless_told_otherwise(keep_order):
     async def first_is_slow(row):
-        await asyncio.sleep(0 if row.n else 0.05)
+        for _ in range(0 if row.n else 100):
+            await asyncio.sleep(0)
         return row.n
 
     rows = output(lambda s: s.map(first_is_slow, keep_order=keep_order), [0, 1, 2])

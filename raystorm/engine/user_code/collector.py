@@ -21,6 +21,8 @@ from raystorm.topology.components import DEFAULT_STREAM, Emit, row_of
 #: A *parent* is the index of an input row, or one of these, or a lower code from `name_anchors`.
 WHOLE_INPUT = -1
 NO_PARENT = -2
+#: A row loop stops to send its output on once it has this much.
+MAX_BUFFERED_ROWS = 1 << 18
 # An Emit holds more than a row, and the others may stand for several rows or none.
 _NOT_JUST_A_ROW = Emit, list, Iterator, NoneType
 

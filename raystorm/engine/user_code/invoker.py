@@ -9,7 +9,13 @@ from typing import Any
 from raystorm.data.rows import Row
 from raystorm.engine.host import NEVER
 from raystorm.engine.operator import Input
-from raystorm.engine.user_code.collector import NO_PARENT, WHOLE_INPUT, Collector, Emission
+from raystorm.engine.user_code.collector import (
+    MAX_BUFFERED_ROWS,
+    NO_PARENT,
+    WHOLE_INPUT,
+    Collector,
+    Emission,
+)
 from raystorm.engine.user_code.crashes import Tracer
 from raystorm.engine.user_code.runner import Runner
 from raystorm.engine.user_code.watchdog import Watched
@@ -17,7 +23,6 @@ from raystorm.errors import EmitError, Fail
 from raystorm.topology.components import DEFAULT_STREAM, BatchBolt, Bolt, Emit
 
 _ROWS_BETWEEN_CLOCK_CHECKS = 64
-_MAX_BUFFERED_ROWS = 1 << 18
 _MIN_STRIDE_ROWS = 1024
 
 _RowLoop = Callable[[Iterable[tuple[int, Row]]], None]
@@ -105,12 +110,10 @@ class Invoker:
         if self.before_call:
             rows = self._announced(rows, self.before_call)
         now, buffered, total = self.runner.task.host.now, self.out.default.rows, len(given)
-        watched, tracer = Watched(given, lambda: self.out.parent), self.runner.tracer_for(given)
+        watched, tracer = Watched(given.row, lambda: self.out.parent), self.runner.tracer_for(given)
         call_rows = self._call_rows if tracer is None else partial(self._trace_rows, tracer)
         done, chunk = 0, 1
-        while not done or (
-            done < total and now() < deadline and len(buffered) < _MAX_BUFFERED_ROWS
-        ):
+        while not done or (done < total and now() < deadline and len(buffered) < MAX_BUFFERED_ROWS):
             self.out.parent, self.current = done, None
             if (error := self.runner.attempt(watched, call_rows, islice(rows, chunk))) is not None:
                 self._recover_row(watched, call_rows, error)

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from raystorm.engine.operator import Input
-from raystorm.engine.user_code.collector import WHOLE_INPUT
 
 
 @dataclass(slots=True, eq=False)
 class Watched:
-    """Calls on the rows of an input, one after another, or one call that has a name and no row."""
+    """One call, or a series of calls on rows."""
 
-    subject: Input | str
-    #: The index of the row in hand, or `WHOLE_INPUT`.
-    position: Callable[[], int] = lambda: WHOLE_INPUT
+    #: The input of a call, the name of a call that has none, or what gives a row by its index.
+    subject: Input | str | Callable[[int], Input]
+    #: The index of the row in hand.
+    position: Callable[[], int] = lambda: 0
     #: It is given at least this long, however short the timeout.
     least_s: float = 0.0
 
@@ -46,9 +46,7 @@ class Watchdog:
         if self._now() - self._since < max(limit_s, watched.least_s):
             return None
         self._reported.add(limit_s)
-        if isinstance(watched.subject, str) or index == WHOLE_INPUT:
-            return watched.subject
-        return watched.subject.row(index)
+        return watched.subject(index) if callable(watched.subject) else watched.subject
 
     def restart(self) -> None:
         """Time the call in hand afresh."""

@@ -131,7 +131,7 @@ class KeyedCalls:
     ) -> pa.RecordBatch:
         """What the function emits for these rows, each with its time and its key's state."""
         runner, process, expire = self.runner, self._process, self._expire
-        watched, tracer = Watched(given, lambda: self._index), runner.tracer_for(given)
+        watched, tracer = Watched(given.row, lambda: self._index), runner.tracer_for(given)
         self._emitted, rows = [], given.schema.rows(given.batch)
         try:
             runner.watchdog.watched = watched

@@ -10,7 +10,7 @@ def test_each_row_has_its_own_time_and_is_reported_once():
     schema, now, index = Schema.of({"n": int}), 0, 0
     watchdog = Watchdog(lambda: now)
     watchdog.watched = Watched(
-        Input(schema.rows_to_batch([7, 8]), schema, UNTRACKED), lambda: index
+        Input(schema.rows_to_batch([7, 8]), schema, UNTRACKED).row, lambda: index
     )
     assert watchdog.overdue(10) is None
     now, index = 9, 1
