@@ -19,6 +19,8 @@ def build(path, window, lag_s, parallelism=1):
     rows = app.stream(rs.JsonLinesFiles(path, emits={"key": str, "time": float}))
     # A file's times need have nothing to do with the clock.
     events = rows.event_time("time", lag_s=lag_s, max_future_s=math.inf)
+    # Late rows are still in the file. If no step read them, they would be kept as dead letters.
+    events.late.project("key")
     return events.group_by("key").window(window).aggregate(count=trident.Count())
 
 

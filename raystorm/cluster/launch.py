@@ -60,13 +60,14 @@ def run(
         _check_node(chosen)
     with ExitStack() as undo:
         graph = topology.build(space=chosen, collect=streams, on_cluster=on_cluster)
-        letter_space = durable_space() if topology.dead_letters and not is_durable else None
+        letter_space = durable_space() if resuming.reentries(graph) and not is_durable else None
         graph = with_changes(graph, is_durable=is_durable, separate_letter_space=letter_space)
         resumes = space is not None or (on_cluster and graph.is_transactional)
         if resumes:
             graph = resuming.with_backlogs(graph)
         lock, stores = None, graph.sources or graph.stateful_bolts or graph.backlogged
-        if stores and (is_durable or letter_space):
+        # Until it has late rows, a run that asks for no dead letters leaves the data folder alone.
+        if stores and (is_durable or topology.dead_letters or resuming.has_letters(graph)):
             lock = undo.enter_context(_claim(graph.letter_space, graph.name))
         if resumes:
             graph = resuming.resumed(graph)

@@ -1,14 +1,17 @@
 """Decides whether a run must be one transaction, so that its results are the whole input's.
 
 Aggregates, joins and `first_n` range over a transaction, and the engine cuts those where it likes.
-That is of no use to `rs.collect`, nor to a join of rows that different sources read at their own
-pace. Where the program sets the cuts itself, they are what it means, and are left alone.
+That is of no use to `rs.collect`, to a sink that is given a finite input's results, or to a join of
+rows that different sources read at their own pace. Where the program sets the cuts itself, they are
+what it means, and are left alone.
 """
+
+from collections.abc import Iterable
 
 from raystorm.errors import DefinitionError
 from raystorm.operators.aggregate import AggregateRows, Complete
 from raystorm.operators.batch_spout import BatchSpout
-from raystorm.operators.persist import KeptAggregate
+from raystorm.operators.persist import KeptAggregate, Persisting
 from raystorm.operators.reshape import FirstN, Join
 from raystorm.operators.source import Read
 from raystorm.plan.clocks import sources_of, time_of
@@ -21,25 +24,36 @@ _WITHIN = (
 )
 
 
-def is_needed(nodes: Nodes, collected: str | None) -> bool:
+def is_needed(nodes: Nodes, collected: str | None, written: Iterable[str]) -> bool:
     """Raises `DefinitionError` if it is needed but cannot be done."""
     needs = [(node, _WITHIN) for node in nodes.values() if _joins_sources(nodes, node)]
     for node in nodes.upstream_of(collected) if collected else ():
         reads = _reads(nodes, sources_of(nodes, node.name))
         if _depends_on_cuts(nodes, node) and not all(map(_sets_cuts, reads.values())):
             needs.append((node, _WITHIN if isinstance(node.step, Join) else _IN_STATE))
-    if not needs:
-        return False
-    node, advice = needs[0]
     every = frozenset().union(*(sources_of(nodes, name) for name in nodes))
     for name, read in _reads(nodes, every).items():
         if _sets_cuts(read) or not getattr(read.source, "bounded", True):
+            if not needs:
+                return False
+            node, advice = needs[0]
             reason = "is read in set transactions" if _sets_cuts(read) else "never ends"
             raise DefinitionError(
                 f"{node.name!r} would range only over rows that happen to share a transaction. It "
                 f"cannot wait for the whole input, for source {name!r} {reason}; {advice}"
             )
-    return True
+    return bool(needs) or _has_partial_results(nodes, written)
+
+
+def _has_partial_results(nodes: Nodes, streams: Iterable[str]) -> bool:
+    """A state adds up what it is given, so it does not matter where that was cut."""
+    reached = set(streams)
+    for node in reversed(nodes.values()):
+        if node.name in reached and not isinstance(node.step, Persisting):
+            if _depends_on_cuts(nodes, node):
+                return True
+            reached.update(node.inputs)
+    return False
 
 
 def _joins_sources(nodes: Nodes, node: Node) -> bool:

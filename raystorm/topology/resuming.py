@@ -32,12 +32,17 @@ def afresh(graph: Graph) -> Graph:
         for name in dead_letters.streams_of(space, graph.name):
             if not space.stream(name).count():
                 dead_letters.remove(space, name)  # so that its fields bind nothing
-        for source in _reentries(graph):
+        for source in reentries(graph):
             source.use_space(space)
         return graph
     graph = replace(graph, resumes=False)
     graph.stored_positions.clear()
     return graph
+
+
+def has_letters(graph: Graph) -> bool:
+    space = graph.letter_space
+    return space.exists() and bool(dead_letters.streams_of(space, graph.name))
 
 
 def with_backlogs(graph: Graph) -> Graph:
@@ -66,7 +71,7 @@ def _check_no_letter_is_stranded(graph: Graph) -> None:
     space = graph.letter_space
     if not space.exists():
         return
-    read = sorted(source.stream_name for source in _reentries(graph))
+    read = sorted(source.stream_name for source in reentries(graph))
     for name in dead_letters.streams_of(space, graph.name):
         if name not in read and (count := space.stream(name).count()):
             if read:
@@ -81,7 +86,7 @@ def _check_no_letter_is_stranded(graph: Graph) -> None:
             )
 
 
-def _reentries(graph: Graph) -> list[Reentry]:
+def reentries(graph: Graph) -> list[Reentry]:
     return [source for source in graph.sources.values() if isinstance(source, Reentry)]
 
 

@@ -37,6 +37,7 @@ def write_to(
 ) -> None:
     """See `Stream.write_to`."""
     name = name or default_name(sink)
+    stream.topology.written.add(stream.label)
     if isinstance(sink, Upsert):
         stream.partition_persist(
             name, sink.state(), sink.update, key=sink.key, exactly_once=exactly_once

@@ -77,6 +77,8 @@ class Topology:
         #: The stream whose rows must not depend on where transactions are cut.
         self._whole: str | None = None
         self.nodes = Nodes()
+        #: The streams that go to sinks.
+        self.written: set[str] = set()
 
     def stream(
         self,
@@ -129,6 +131,7 @@ class Topology:
 
     @property
     def dead_letters(self) -> bool:
+        """Whether a step asks for them. Late rows are kept unasked."""
         return any(not isinstance(self.nodes[n].step, Stamp) for n in self._letters(self.nodes))
 
     def for_whole_input(self, stream: Stream) -> Self:
@@ -164,7 +167,7 @@ class Topology:
             frozenset(name for name, each in sources.items() if getattr(each, "bounded", True)),
             self._letters(nodes),
             timing_of(nodes, self._at_end),
-            whole_input.is_needed(self.nodes, self._whole),
+            whole_input.is_needed(self.nodes, self._whole, self.written),
         )
         return Graph(
             self.name,

@@ -72,6 +72,20 @@ def test_a_run_with_no_space_starts_afresh_and_keeps_its_dead_letters(
     assert space.stream(letters).count() == 0
 
 
+def test_late_rows_outlive_a_run_with_no_space(data_folder, monkeypatch):
+    monkeypatch.setattr("raystorm.cluster.launch._connect", embedded.ensure_ray)
+
+    def counts(times):
+        rows = trident.Topology("tens").stream(times, name="in", emits={"time": int})
+        tens = rows.event_time("time", lag_s=0).window(trident.Tumbling(10))
+        return rs.collect(tens.aggregate(n=trident.Count()))["n"].to_pylist()
+
+    assert counts([11, 2]) == [1]
+    space = rs.Space(data_folder)
+    assert dead_letters.release(space, "tens.in late.dead") == 1
+    assert counts([1]) == [2]
+
+
 @pytest.mark.parametrize("start", [rs.run, rs.submit])
 def test_a_space_in_rays_upload_folder_is_refused(start, tmp_path):
     with pytest.raises(rs.DefinitionError, match="folder that Ray uploads"):

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 
 import raystorm as rs
@@ -95,6 +96,22 @@ def test_any_other_run_has_a_result_for_each_transaction():
 )
 def test_an_interruption_does_not_split_the_answer(trouble):
     assert collected(numbers().aggregate(n=Count()), trouble) == [(ROWS,)]
+
+
+def test_a_sink_is_given_the_answer_for_the_whole_input(tmp_path):
+    rows = numbers()
+    rows.group_by("k").aggregate(n=Count()).write_to(rs.FileSink(tmp_path))
+    in_two_halves(rows.topology, rows)
+    assert pq.read_table(tmp_path).sort_by("k").to_pydict() == {"k": [0, 1], "n": [20, 20]}
+
+
+def test_results_that_go_into_a_state_are_committed_as_they_come(tmp_path):
+    rows = numbers()
+    total = rows.aggregate(n=Count()).persistent_aggregate("total", n=Sum("n"))
+    total.new_values.write_to(rs.FileSink(tmp_path))
+    with Simulation(rows.topology) as sim:
+        sim.advance(2)
+        assert sim.state(total).rows() == [(ROWS // 2,)]
 
 
 def test_no_rows_have_a_count_too():

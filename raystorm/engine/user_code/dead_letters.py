@@ -15,7 +15,9 @@ def make(
 ) -> pa.RecordBatch:
     """The rows, each with the error."""
     task.counts["dead_letters"] += len(rows)
-    task.notify(f"{component!r} set {len(rows)} row(s) aside as dead letters: {summary(error)}")
+    space = task.graph.separate_letter_space
+    kept = f"dead letters in {space.location}" if space else "dead letters"
+    task.notify(f"{component!r} set {len(rows)} row(s) aside as {kept}: {summary(error)}")
     texts = (summary(error), user_traceback(error))
     now = dt.datetime.fromtimestamp(task.host.wall_time(), dt.UTC)
     note = NOTES.rows_to_batch([(*(text.encode(errors="replace").decode() for text in texts), now)])
