@@ -1,10 +1,12 @@
 """The engine's host inside a Ray actor: a mailbox, a loop, threads and a real clock."""
 
+import os
 import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, Protocol, TypeVar, cast
 
@@ -12,12 +14,14 @@ import pyarrow as pa
 import ray
 from ray.exceptions import RayError
 
-from raystorm.cluster import wire
+from raystorm.cluster.serialization import Decoder, Encoder
 from raystorm.engine.host import NEVER, Handle
 from raystorm.engine.messages import CallNote, Envelope
 from raystorm.topology.graph import TaskId
 
 _CALL_CHECK_S = 1.0
+# Linux only. Its second number is the nanoseconds that the thread has spent on a run queue.
+_SCHEDULER_STATISTICS = "/proc/thread-self/schedstat"
 
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -83,15 +87,25 @@ class RayHost:
         self.seed = secrets.randbits(64)
         self.loop = Loop()
         self.wake = self.loop.wake
+        self._decoder = Decoder()
+        self._statistics: int | None = None
         self._last_calls: dict[Handle, ray.ObjectRef[None]] = {}
 
     def deliver(self, arguments: tuple[object, ...]) -> None:
-        self.loop.post(lambda: self.node.receive(wire.from_arguments(arguments)))
+        if envelope := self._decoder.envelope(arguments):
+            self.loop.post(lambda: self.node.receive(envelope))
 
     def run(self, node: Node) -> None:
         self.node = node
+        with suppress(OSError):
+            self._statistics = os.open(_SCHEDULER_STATISTICS, os.O_RDONLY)
         self.every(_CALL_CHECK_S, self._check_calls)
         self.loop.run(node.step, due=0.0)
+
+    def runnable_s(self) -> float:
+        if self._statistics is None:
+            return 0.0
+        return int(os.pread(self._statistics, 64, 0).split()[1]) / 1e9
 
     def every(self, interval_s: float, action: Callable[[], None]) -> None:
         def repeat() -> float:
@@ -101,7 +115,9 @@ class RayHost:
         self.in_background(repeat).wake()
 
     def send(self, handle: Handle, envelope: Envelope) -> None:
-        call = _deliver_method(handle).remote(*wire.to_arguments(envelope))
+        deliver, encoder = _link_to(handle)
+        for arguments in encoder.calls(envelope):
+            call = deliver.remote(*arguments)
         if envelope.sequence is not None:
             self._last_calls[handle] = call
 
@@ -141,9 +157,9 @@ class RayHost:
 
 
 @lru_cache(maxsize=1024)
-def _deliver_method(handle: Handle) -> Any:
-    # Ray builds this object anew at each attribute access.
-    return handle.deliver
+def _link_to(handle: Handle) -> tuple[Any, Encoder]:
+    # Ray builds a method's object anew at each attribute access.
+    return handle.deliver, Encoder()
 
 
 def _raise(error: BaseException) -> None:

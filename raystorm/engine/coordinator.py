@@ -220,7 +220,7 @@ class Coordinator:
         return self.transactions.commits if self.transactions else self._acker.completed
 
     def _new_inbox(self) -> Inbox:
-        return Inbox(self._graph, COORDINATOR.component, self._transport, Stopwatch(self._host.now))
+        return Inbox(self._graph, COORDINATOR.component, self._transport, Stopwatch(self._host))
 
     def _announce_activity(self) -> None:
         if self.is_connected:

@@ -38,6 +38,9 @@ class Host(Protocol):
     def now(self) -> float:
         """Seconds on a clock that never goes back."""
 
+    def runnable_s(self) -> float:
+        """How long the node's thread has waited for a core so far, if the system tells."""
+
     def wall_time(self) -> float:
         """Seconds since the epoch."""
 

@@ -41,6 +41,8 @@ from raystorm.topology.graph import COORDINATOR, Graph, TaskId
 #: Acks are merged for this long, unless a spout is waiting for them.
 ACK_INTERVAL_S = 0.2
 _COUNTS_INTERVAL_S = 0.5
+# In a larger topology acks go as seldom as counts do, since each task's cost a call.
+_FEW_TASKS = 8
 # Output is sent at least this often while input keeps coming.
 _STEP_S = 0.02
 _STEP_BYTES = 2 << 20
@@ -76,10 +78,8 @@ class Task:
             _counts=counts,
         )
         router = Router(graph, task_id, transport, ack_buffer)
-        stopwatch, timeout_s = (
-            Stopwatch(host.now, router.tally),
-            _batch_timeout_s(graph, task_id, code),
-        )
+        stopwatch = Stopwatch(host, router.tally)
+        timeout_s = _batch_timeout_s(graph, task_id, code)
         self.task = TaskContext(
             host,
             graph,
@@ -152,23 +152,23 @@ class Task:
         self._operator.on_message(sender, message)
         self._inbox.forget_end_markers(self._operator.is_stale)
 
-    def _set_peers(self, wire: RoutingTable) -> None:
+    def _set_peers(self, table: RoutingTable) -> None:
         task = self.task
-        removed = task.transport.keep_only({COORDINATOR, *wire.peers})
-        task_counts = Counter(task_id.component for task_id in wire.peers)
+        removed = task.transport.keep_only({COORDINATOR, *table.peers})
+        task_counts = Counter(task_id.component for task_id in table.peers)
         if task_counts != self._task_counts:
             self._task_counts.update(task_counts)
             task.graph = task.graph.resized(task_counts)
             task.router.resize(task.graph)
             self._inbox.resize(task.graph)
-        for replaced in removed + task.transport.set_peers(wire.peers):
+        for replaced in removed + task.transport.set_peers(table.peers):
             task.router.forget(replaced)
             self._inbox.forget(replaced)
         if not self._started:
             self._operator = _operator_for(task, self.code)
             self._operator.start()
             self._started = True
-        task.tell_coordinator(Ready(wire.epoch, self._host.location))
+        task.tell_coordinator(Ready(table.epoch, self._host.location))
         for envelope in task.transport.take_early():
             self.receive(envelope)
 
@@ -240,7 +240,9 @@ class Task:
         riding = transport.has_mail_for(COORDINATOR)
         if ack_buffer and (riding or ack_buffer.urgent or now >= self._acks_due):
             transport.add_first(COORDINATOR, ack_buffer.report())
-            self._acks_due = now + ACK_INTERVAL_S * self._host.patience
+            is_small = len(transport.peers) <= _FEW_TASKS
+            interval_s = ACK_INTERVAL_S if is_small else _COUNTS_INTERVAL_S
+            self._acks_due = now + interval_s * self._host.patience
         elif ack_buffer:
             return self._acks_due
         task.gauges["queued"] = self._inbox.queued_rows

@@ -3,6 +3,9 @@
 The task's own share goes on in memory. With a keyed grouping, the key decides which rows those are.
 A shuffle keeps them all, unless they are more than a moment's work and a sibling has room, as
 Storm's load-aware shuffle does.
+
+Splitting by key makes batches smaller, and a chain of repartitions would leave crumbs. So rows
+are gathered before they are split, at most until their transaction ends.
 """
 
 from collections import deque
@@ -12,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.schema import Schema
 from raystorm.engine.host import NEVER
@@ -24,7 +28,10 @@ from raystorm.topology.groupings import Grouping, Shuffle
 
 # Rows are worth a call of their own if they are more work than this, and than copying them twice.
 _WORTH_A_CALL_S = 0.01
-_COPY_BYTES_PER_S = 300e6
+_COPY_BYTES_PER_S = 1e9
+# Gathering ends at this much for each task, or for all of them, or at this much time or work.
+_SHARE_BYTES, _MAX_GATHERED_BYTES = 1 << 20, 8 << 20
+_GATHER_S = 0.1
 
 
 @dataclass
@@ -45,6 +52,10 @@ class Exchange(Step):
         self._is_shuffle = isinstance(self.grouping, Shuffle)
         #: This task's rows, oldest first. None stands for the end of a scope.
         self._backlog: deque[tuple[Scope, pa.RecordBatch | None]] = deque()
+        self._gathered: dict[Scope, list[pa.RecordBatch]] = {}
+        self._gathered_rows = self._gathered_bytes = 0
+        self._gather_until = NEVER
+        self._enough_bytes = min(_SHARE_BYTES * task.context.task_count, _MAX_GATHERED_BYTES)
         first_rows = credit.first_window_rows(self.grouping) // 2
         self._throughput = ThroughputEstimate(task.stopwatch, first_rows, task.batch_timeout_s)
 
@@ -53,23 +64,47 @@ class Exchange(Step):
         return not self._backlog
 
     def push(self, scope: Scope, port: int, batch: pa.RecordBatch) -> None:
-        own, router = batch, self._task.router
-        if not self._is_shuffle:
-            tasks = direct_tasks(router, self.receiver, scope, len(own))
-            own = router.exchange(self.receiver, own, scope, tasks)
-        if own is not None:
-            self._backlog.append((scope, own))
-            self._advance()
+        if self._is_shuffle:
+            self._keep(scope, batch)
+            return
+        host = self._task.host
+        self._gathered.setdefault(scope, []).append(batch)
+        self._gathered_rows += len(batch)
+        self._gathered_bytes += batch.nbytes
+        self._gather_until = min(self._gather_until, host.now() + _GATHER_S * host.patience)
+        is_enough_work = self._gathered_rows >= self._throughput.batch_rows(_GATHER_S)
+        if is_enough_work or self._gathered_bytes >= self._enough_bytes:
+            self._split()
 
     def finish(self, scope: Scope) -> None:
+        self._split()
         if self._backlog:
             self._backlog.append((scope, None))
         else:
             self.context.done(scope)
 
     def poll(self) -> float:
+        now = self._task.host.now()
+        if now >= self._gather_until:
+            self._split()
         # After any progress the steps before this one may have room again, so they get a turn.
-        return self._task.host.now() if self._advance() else NEVER
+        return now if self._advance() else self._gather_until
+
+    def _keep(self, scope: Scope, batch: pa.RecordBatch) -> None:
+        self._backlog.append((scope, batch))
+        self._advance()
+
+    def _split(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        self._gathered_rows = self._gathered_bytes = 0
+        self._gather_until = NEVER
+        router = self._task.router
+        for scope, parts in gathered.items():
+            if not self.context.stage.is_stale(scope):
+                batch = batches.concat(parts)
+                tasks = direct_tasks(router, self.receiver, scope, len(batch))
+                if (own := router.exchange(self.receiver, batch, scope, tasks)) is not None:
+                    self._keep(scope, own)
 
     def _advance(self) -> bool:
         """Pass on one slice of the backlog, so that the task hears from its siblings in between."""

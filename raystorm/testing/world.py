@@ -188,6 +188,9 @@ class SimulatedHost:
         for worker in self._workers:
             worker.wake()
 
+    def runnable_s(self) -> float:
+        return 0.0
+
     def pause(self, seconds: float) -> None:
         self.world.now += seconds
         self.paused_s += seconds

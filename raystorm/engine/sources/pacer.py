@@ -6,7 +6,7 @@ task forwards at once. A row that follows a quiet spell is sent without delay.
 
 from raystorm.engine.host import NEVER
 from raystorm.engine.operator import TaskContext
-from raystorm.engine.transport.throughput import ThroughputEstimate
+from raystorm.engine.transport.throughput import ThroughputEstimate, Work
 from raystorm.topology.graph import Graph
 from raystorm.topology.groupings import Global, Shuffle
 
@@ -19,7 +19,6 @@ _BUSY_ROWS_PER_S = 250_000
 _BATCH_S = 0.2
 _BATCH_BYTES = 16 << 20
 _FIRST_BATCH_ROWS = 16
-_LONGEST_REST_S = 0.05
 
 
 class Pacer:
@@ -27,7 +26,8 @@ class Pacer:
         self._host = task.host
         calls = _calls_caused(task.graph, task.task_id.component)
         self._shortest_s = min(_LINGER_S + _LINGER_PER_CALL_S * calls, 0.02)
-        self._sent_at = self._rests_until = self._lingers_until = -NEVER
+        self._sent_at = self._lingers_until = -NEVER
+        self._last_work = Work(0.0, {})
         self._throughput = ThroughputEstimate(
             task.stopwatch, _FIRST_BATCH_ROWS, task.batch_timeout_s
         )
@@ -44,7 +44,12 @@ class Pacer:
 
     def due(self, *, is_full: bool) -> float:
         """When the next batch may go."""
-        return self._rests_until if is_full else self._lingers_until
+        if not is_full:
+            return self._lingers_until
+        # A little over the pace that the tasks downstream ask for keeps them busy. They ask for few
+        # rows until they have timed some, and any faster those tiny batches would fill the cores.
+        rest_s = min(self._last_work.downstream_s, _BATCH_S) * 0.8
+        return self._sent_at + self._host.patience * rest_s
 
     def start(self, rows: int, size_bytes: int) -> None:
         """These rows are about to be passed on."""
@@ -58,10 +63,7 @@ class Pacer:
 
     def stop(self) -> None:
         """The task could take more."""
-        work = self._throughput.stop()
-        # Until the tasks downstream have said how fast they are, tiny batches would fill the cores.
-        rest_s = min(work.downstream_s / 4 - work.own_s, _LONGEST_REST_S)
-        self._rests_until = self._host.now() + self._host.patience * rest_s
+        self._last_work = self._throughput.stop()
 
 
 def _calls_caused(graph: Graph, component: str) -> int:

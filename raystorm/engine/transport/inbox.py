@@ -12,8 +12,9 @@ from raystorm.engine.transport.throughput import Stopwatch, ThroughputEstimate
 from raystorm.topology.graph import Edge, Graph, TaskId
 from raystorm.topology.groupings import Shuffle
 
-# A window this many times too small is worth a call of its own.
-_WORTH_TELLING = 3
+# A window this many times too small is worth a call of its own. Each task goes by the next one's
+# windows, so along a chain the shortfalls multiply.
+_WORTH_TELLING = 1.4
 _LOOK_AHEAD = 64
 
 
@@ -159,7 +160,8 @@ class Inbox:
         """Correct each sender that would otherwise send far too little, or what is not wanted."""
         self._is_behind = is_behind
         for number, channel in self._channels.items():
-            fitting, declines = channel.fitting_rows(), is_behind and channel.is_offloaded
+            fitting = min(channel.fitting_rows(), credit.MAX_WINDOW_ROWS)
+            declines = is_behind and channel.is_offloaded
             for sender, debt in channel.debts.items():
                 is_narrow = fitting >= _WORTH_TELLING * debt.fitting_rows and not declines
                 if is_narrow or debt.is_behind != declines:

@@ -51,7 +51,7 @@ class Transport:
         return removed
 
     def take_early(self) -> list[Envelope]:
-        """Envelopes that came from an incarnation not yet known. Open them again after `rewire`."""
+        """Envelopes from an incarnation not yet known. Open them again after `set_peers`."""
         early, self._early = self._early, []
         return early
 

@@ -106,6 +106,8 @@ class Route:
         slowest = 0.0
         for lane in self.lanes.values():
             share = lane.rows / self.partitioned_rows if self.partitioned_rows else 1.0
-            fitting = sum(link.fitting_rows or self._likely_fitting_rows for link in lane.turns)
+            told = [link.fitting_rows or self._likely_fitting_rows for link in lane.turns]
+            # The tasks run the same code, and a low figure is most often one that is out of date.
+            fitting = min(max(told) * len(told), 2 * sum(told))
             slowest = max(slowest, share / fitting)
         return rows * slowest * credit.QUEUED_WORK_S

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from raystorm.engine.host import Host
 from raystorm.engine.transport import credit
 
 # How long it takes for a measurement to lose most of its weight.
@@ -16,7 +17,7 @@ _MEMORY_S = 1.0
 # A call of batch code may last this many times its overhead.
 _OVERHEADS_A_CALL = 3
 # A task is given at most this many times the rows that it has been seen to process.
-_MAX_GROWTH = 16
+_MAX_GROWTH = 32
 # On a busy machine a call can wait this long for a core. So a row is taken to cost what it did in
 # the best of a few calls, though never much less than on average: that call may have hit a cache.
 _HICCUP_S = 0.2
@@ -37,6 +38,7 @@ Tally = Mapping[Downstream, float]
 
 class Lap(NamedTuple):
     started: float
+    runnable_s: float
     emitted: Tally
 
 
@@ -52,8 +54,8 @@ class Work(NamedTuple):
 class Stopwatch:
     """A task's clock, which stands still while it waits for credit, and its count of rows sent."""
 
-    def __init__(self, now: Callable[[], float], tally: Callable[[], Tally] = dict) -> None:
-        self._now, self._tally = now, tally
+    def __init__(self, host: Host, tally: Callable[[], Tally] = dict) -> None:
+        self._now, self._runnable_s, self._tally = host.now, host.runnable_s, tally
         self._paused_at: float | None = None
         self._paused_s = 0.0
         #: How long a call takes, however few its rows, as each of the task's inputs has seen it.
@@ -69,12 +71,14 @@ class Stopwatch:
             self._paused_at = None
 
     def start(self) -> Lap:
-        return Lap(self._now() - self._paused_s, self._tally())
+        return Lap(self._now() - self._paused_s, self._runnable_s(), self._tally())
 
     def read(self, lap: Lap) -> Work:
         now = self._tally()
         emitted = {route: now[route] - was for route, was in lap.emitted.items() if route in now}
-        return Work(self._now() - self._paused_s - lap.started, emitted)
+        # A short wait for a core says nothing about the rows. A long one still lengthens queues.
+        waited_s = min(self._runnable_s() - lap.runnable_s, _HICCUP_S)
+        return Work(max(self._now() - self._paused_s - lap.started - waited_s, 0.0), emitted)
 
 
 class ThroughputEstimate:

@@ -1,0 +1,81 @@
+"""Repartitions among the tasks of one stage."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import raystorm as rs
+from raystorm import trident
+from raystorm.testing import Simulation
+
+N = {"n": int}
+
+
+def tasks_used(rows, row_s):
+    """How many rows each task runs, when one of them reads all and each row takes that long."""
+    used = Counter()
+
+    def work(row, context):
+        used[context.task_index] += 1
+        simulation._world.now += row_s
+
+    app = trident.Topology("t", parallelism=4)
+    app.stream(OnePartition(rows), name="in").shuffle().peek(work)
+    simulation = Simulation(app, active=False)
+    simulation.activate()
+    simulation.drain()
+    return used
+
+
+class OnePartition(rs.Source):
+    emits, replay = N, "transactional"
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def partitions(self):
+        return ["all"]
+
+    def open(self, partition, position):
+        return Numbers(self.rows, position)
+
+
+class Numbers(rs.Reader):
+    def __init__(self, rows, position):
+        self.rows, self.position = rows, position
+
+    def read(self, max_rows, until=None):
+        start = self.position or 0
+        self.position = min(start + max_rows, until or self.rows)
+        self.ended = self.position == self.rows
+        return {"n": np.arange(start, self.position)}
+
+
+def test_a_heavy_step_after_one_reader_uses_every_task():
+    used = tasks_used(400, row_s=0.05)
+    assert used.total() == 400
+    assert len(used) == 4
+    assert min(used.values()) >= 40
+
+
+def test_a_light_step_keeps_its_rows():
+    [(_, kept)] = tasks_used(50_000, row_s=0).most_common(1)
+    assert kept > 49_900
+
+
+@pytest.mark.parametrize("tasks", [2, 5])
+def test_a_chain_of_repartitions_is_one_stage_and_counts_by_step(tasks):
+    app = trident.Topology("t", parallelism=tasks)
+    rows = app.stream(OnePartition(1_000), name="in")
+    for number in range(3):
+        rows = rows.partition_by("n").map(lambda row: row.n + 1, emits=N, name=f"add{number}")
+    odd = rows.filter(lambda row: row.n % 2, name="odd")
+    with Simulation(app, collect=[odd]) as simulation:
+        simulation.drain()
+        simulation.rebalance(add1=3)
+        counters = simulation.counters()
+    assert app.explain().count("stage ") == 1
+    assert sorted(row.n for row in simulation.output(odd)) == list(range(3, 1_003, 2))
+    assert [counters[f"add{number}"]["executed"] for number in range(3)] == [1_000] * 3
+    assert (counters["odd"]["executed"], counters["odd"]["emitted"]) == (1_000, 500)
