@@ -67,29 +67,42 @@ class Rabbit(Server):
     def command(self):
         return [program("rabbitmq-server", "rabbitmq-server", "/usr/lib/rabbitmq/bin")]
 
-    def new_queue(self, bodies):
-        return new_queue(self.url, bodies)
+    def new_queue(self, bodies, delivery_limit=None):
+        """With a limit it is a quorum queue, to which RabbitMQ 4 gives a limit of 20 by default."""
+        quorum = {"x-queue-type": "quorum", "x-delivery-limit": delivery_limit}
+        return new_queue(self.url, bodies, quorum if delivery_limit else None)
+
+    def publish(self, queue, bodies):
+        publish(self.url, queue, bodies)
 
     def depth(self, queue):
+        return self.about(queue).message_count
+
+    def about(self, queue):
         with connect(self.url) as connection:
-            return connection.channel().queue_declare(queue, passive=True).method.message_count
+            return connection.channel().queue_declare(queue, passive=True).method
 
 
 def connect(url):
     return closing(pika.BlockingConnection(pika.URLParameters(url)))
 
 
-def new_queue(url, bodies):
+def new_queue(url, bodies, arguments=None):
     name = uuid.uuid4().hex
+    with connect(url) as connection:
+        connection.channel().queue_declare(name, durable=True, arguments=arguments)
+    publish(url, name, bodies)
+    return name
+
+
+def publish(url, queue, bodies):
     durable = pika.BasicProperties(delivery_mode=2)
     with connect(url) as connection:
         channel = connection.channel()
-        channel.queue_declare(name, durable=True)
         channel.tx_select()
         for body in bodies:
-            channel.basic_publish("", name, body, durable)
+            channel.basic_publish("", queue, body, durable)
         channel.tx_commit()
-    return name
 
 
 class Moto(Server):

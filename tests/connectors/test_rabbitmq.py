@@ -1,4 +1,5 @@
 import time
+from collections import Counter
 
 import pytest
 from servers import PASSWORD, free_port
@@ -20,7 +21,7 @@ def run_until(simulation, condition):
         time.sleep(0.002)
 
 
-def test_acks_and_fails_reach_the_broker(rabbit_server):
+def test_failed_rows_are_replayed_and_all_are_acked(rabbit_server):
     queue = rabbit_server.new_queue(b'{\n"n": %d}' % n for n in range(500))
     seen = []
 
@@ -39,6 +40,75 @@ def test_acks_and_fails_reach_the_broker(rabbit_server):
     assert rabbit_server.depth(queue) == 0
 
 
+def numbers(count):
+    return [b'{"n": %d}' % n for n in range(count)]
+
+
+def reading(server, queue, **options):
+    topology = rs.Topology("t")
+    spout = RabbitSpout(server.url, queue, emits={"n": int}, **options)
+    return topology, topology.spout(spout, name="in")
+
+
+def test_replays_do_not_count_towards_the_delivery_limit(rabbit_server):
+    queue, tries = rabbit_server.new_queue(numbers(100), delivery_limit=2), Counter()
+
+    @rs.bolt()
+    def fail_often(row):
+        tries[row.n] += 1
+        if tries[row.n] <= 6:
+            raise rs.Fail
+
+    topology, rows = reading(rabbit_server, queue)
+    rows.bolt(fail_often)
+    with Simulation(topology) as simulation:
+        run_until(simulation, lambda: simulation.counters()["in"].get("acked") == 100)
+    assert tries == dict.fromkeys(range(100), 7)
+
+
+def test_good_messages_are_finished_before_a_bad_one_stops_the_topology(rabbit_server, eventually):
+    queue, seen = rabbit_server.new_queue([b"bad", *numbers(100)], delivery_limit=20), []
+    topology, rows = reading(rabbit_server, queue)
+    rows.bolt(lambda row: seen.append(row.n), name="keep")
+    with pytest.raises(rs.InputError, match="b'bad' from queue"):
+        run_until(Simulation(topology), lambda: False)
+    assert seen == list(range(100))
+    eventually(lambda: rabbit_server.depth(queue) == 1)
+
+
+def test_runs_that_finish_nothing_put_only_one_message_at_risk(rabbit_server, eventually):
+    queue, seen = rabbit_server.new_queue(numbers(20), delivery_limit=4), []
+
+    @rs.bolt()
+    def broken(row):
+        seen.append(row.n)
+        raise rs.Fail
+
+    for held in 20, 20, 20, 1, 1:
+        topology, rows = reading(rabbit_server, queue)
+        rows.bolt(broken)
+        with Simulation(topology) as simulation:
+            run_until(simulation, lambda: len(set(seen)) == held)  # noqa: B023
+        seen.clear()
+        eventually(lambda: rabbit_server.depth(queue) >= 19)
+    topology, rows = reading(rabbit_server, queue)
+    with Simulation(topology) as simulation:
+        run_until(simulation, lambda: {row.n for row in simulation.output(rows)} >= {*range(1, 20)})
+
+
+def test_a_deactivated_spout_takes_no_messages(rabbit_server, eventually):
+    queue = rabbit_server.new_queue(numbers(1), delivery_limit=20)
+    topology, rows = reading(rabbit_server, queue)
+    with Simulation(topology) as simulation:
+        run_until(simulation, lambda: simulation.output(rows))
+        simulation.deactivate()
+        run_until(simulation, lambda: not rabbit_server.about(queue).consumer_count)
+        rabbit_server.publish(queue, numbers(50))
+        eventually(lambda: rabbit_server.depth(queue) == 50)
+        simulation.activate()
+        run_until(simulation, lambda: len(simulation.output(rows)) == 51)
+
+
 def test_a_full_prefetch_hurries_the_acks():
     topology = rs.Topology("t")
     topology.spout(RabbitSpout("amqp://localhost/", "q", prefetch=64), name="in")
@@ -51,14 +121,14 @@ def test_a_bad_message_stops_the_topology_and_stays_or_is_a_dead_letter(rabbit_s
     topology.spout(RabbitSpout(rabbit_server.url, queue, emits={"n": int}))
     with pytest.raises(rs.InputError, match=r"\"x\"}' from queue .*field 'n'"):
         run_until(Simulation(topology), lambda: False)
-    eventually(lambda: rabbit_server.depth(queue) == 3)
+    eventually(lambda: rabbit_server.depth(queue) == 2)
 
     topology = rs.Topology("t")
     bodies = topology.spout(RabbitSpout(rabbit_server.url, queue), name="in")
     rows = bodies.bolt(Decode({"n": int}, field="body"), on_error="dead_letter")
     with Simulation(topology) as simulation:
-        run_until(simulation, lambda: simulation.counters()["in"]["acked"] == 3)
-    assert (simulation.output(rows), rabbit_server.depth(queue)) == ([(1,)], 0)
+        run_until(simulation, lambda: simulation.counters()["in"]["acked"] == 2)
+    assert (simulation.output(rows), rabbit_server.depth(queue)) == ([], 0)
 
 
 def test_mistakes_are_errors_at_the_start_without_the_password(rabbit_server):
