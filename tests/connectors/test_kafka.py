@@ -313,6 +313,18 @@ def test_a_row_that_is_too_large_is_a_dead_letter_alone(topic, tmp_path):
     assert topic.values() == ["a", "c"]
 
 
+def test_batches_and_rows_are_fitted_to_the_topics_limit(kafka_server):
+    topic = Topic(kafka_server, max_message_bytes=str(256 << 10))
+    rows = [f"{n:1000}" for n in range(2000)] + ["a" * ((256 << 10) - 100)]
+    sink = KafkaSink(topic.url, value="v")
+    topology = writing(sink, [*rows, "b" * ((256 << 10) - 60)], {"v": str}, on_error="dead_letter")
+    with Simulation(topology, raise_errors=False) as run:
+        run.drain()
+        [letters] = run.space.streams()
+        assert [row.v[0] for row in run.space.stream(letters).rows()] == ["b"]
+    assert sorted(topic.values()) == rows
+
+
 def test_a_record_that_the_broker_refuses_is_never_acked(kafka_server):
     topic = Topic(kafka_server, cleanup_policy="compact")
     with (

@@ -100,15 +100,22 @@ class Cluster:
         self._troubles = Troubles(address)
         self._admin = connect(admin.AdminClient, address, self._troubles, {}, {})
 
-    def greet(self) -> None:
-        self._answer(self._admin.describe_cluster(request_timeout=ANSWER_S))
-
     def topic(self) -> Topic:
         name = self._address.topic
         asked = self._admin.describe_topics(TopicCollection([name]), request_timeout=ANSWER_S)
         # Of a topic that exists, the same error only means that a broker is behind.
         found = self._answer(asked[name], KafkaError.UNKNOWN_TOPIC_OR_PART)
         return Topic(str(found.topic_id), len(found.partitions))
+
+    def max_batch_bytes(self) -> int | None:
+        """The topic's limit, unless it is yet to be created or we may not see its settings."""
+        topic = admin.ConfigResource("topic", self._address.topic)  # type: ignore[attr-defined]
+        [asked] = self._admin.describe_configs([topic], request_timeout=ANSWER_S).values()
+        try:
+            settings = self._answer(asked, KafkaError.UNKNOWN_TOPIC_OR_PART)
+        except InputError:
+            return None
+        return int(settings["max.message.bytes"].value)
 
     def offsets(self, partitions: Iterable[int], at: Any) -> dict[int, int]:
         """At `EARLIEST`, `LATEST`, or a time in ms. A time leaves out those with nothing since."""

@@ -25,6 +25,9 @@ from raystorm.errors import EmitError, InputError, unknown_name
 _UNCONFIRMED_BYTES = 32 << 20
 # What the client keeps for each record, and what it adds to one when it checks the size.
 _BOOKKEEPING_BYTES, _FRAMING_BYTES = 128, 36
+_BATCH_HEADER_BYTES = 61
+# For a topic whose limit is unknown, batches are as small as those of Java's client.
+_BATCH_BYTES, _SAFE_BATCH_BYTES = 1_000_000, 16_384
 _POLL_S = 0.1
 _SLICE_ROWS = 4096
 _BYTES = pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary
@@ -50,7 +53,6 @@ class Writer:
 
     def __init__(self, address: Address, value: str | None, key: str | None) -> None:
         self._address, self._value, self._key = address, value, key
-        self._max_bytes = int((_DEFAULTS | address.settings)["message.max.bytes"])
         self._unconfirmed_bytes = 0
         self._is_stalled = False
         #: Never cleared: no later confirmation makes up for the record that was refused.
@@ -59,13 +61,20 @@ class Writer:
     def open(self, *, is_first: bool) -> None:
         """At a topology's start a broker must answer. A replaced task waits for one."""
         try:
-            if is_first:
-                Cluster(self._address).greet()
+            topic_bytes = Cluster(self._address).max_batch_bytes()
         except KafkaUnavailableError as error:
-            raise InputError(str(error)) from None
+            if is_first:
+                raise InputError(str(error)) from None
+            topic_bytes = None
+        settings = _DEFAULTS | self._address.settings
+        self._max_bytes = int(settings["message.max.bytes"])
+        # The topic's limit is on a batch, as it is after compression.
+        if topic_bytes and not _is_compressed(settings):
+            self._max_bytes = min(self._max_bytes, topic_bytes - _BATCH_HEADER_BYTES)
+        defaults = {**_DEFAULTS, "batch.size": min(topic_bytes or _SAFE_BATCH_BYTES, _BATCH_BYTES)}
         self._troubles = Troubles(self._address)
         needed = {**_NEEDED, "on_delivery": self._on_refusal}
-        self._producer = connect(Producer, self._address, self._troubles, _DEFAULTS, needed)
+        self._producer = connect(Producer, self._address, self._troubles, defaults, needed)
         introduce_topic(self._producer, self._address)
 
     @property
@@ -81,7 +90,8 @@ class Writer:
         sizes = sum(pc.binary_length(column).fill_null(0).to_numpy() for column in columns)
         if (largest := np.max(sizes, initial=0) + _FRAMING_BYTES) > self._max_bytes:
             raise EmitError(
-                f"a record of {largest:,} bytes is over message.max.bytes, {self._max_bytes:,}"
+                f"a record of {largest:,} bytes is over the {self._max_bytes:,} that the client's "
+                "message.max.bytes and the topic's max.message.bytes allow"
             )
         self._unconfirmed_bytes += int(np.sum(sizes)) + len(batch) * _BOOKKEEPING_BYTES
         topic = repeat(self._address.topic)
@@ -113,6 +123,10 @@ class Writer:
     def _raise_refusal(self) -> None:
         if self._refusal is not None:
             raise InputError(f"cannot write to {self._address}: {self._refusal.str()}")
+
+
+def _is_compressed(settings: dict[str, Any]) -> bool:
+    return any(settings.get(f"compression.{name}", "none") != "none" for name in ("type", "codec"))
 
 
 def _as_json(batch: pa.RecordBatch) -> pa.Array:
