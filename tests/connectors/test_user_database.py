@@ -1,6 +1,7 @@
 import datetime as dt
 import math
 import random
+import re
 import resource
 import sqlite3
 import uuid
@@ -162,17 +163,19 @@ def test_postgres_parses_json_text_and_cuts_no_value(postgres_url):
 
 
 def test_a_table_is_followed_and_a_rerun_resumes(database, tmp_path):
-    sql(database, "create table t (id integer primary key)", "insert into t values (1), (5)")
+    sql(database, f"create table t (id {'serial' if '://' in database else 'integer'} primary key)")
+    add = "insert into t default values"
+    sql(database, add, add, add, "delete from t where id = 2")
     found = []
-    for later in 6, 7:
+    for _ in range(2):
         app = trident.Topology("t")
         rows = app.stream(rs.TableRows(database, "t", emits={"id": int}, follow=True))
         with Simulation(app, collect=[rows], space=tmp_path / "space") as simulation:
             simulation.advance(1)
-            sql(database, f"insert into t values ({later})")
+            sql(database, add)
             simulation.advance(1)
         found.append([row.id for row in simulation.output(rows)])
-    assert found == [[1, 5, 6], [7]]
+    assert found == [[1, 3, 4], [5]]
 
 
 @pytest.mark.parametrize("reuses", [False, True])
@@ -203,17 +206,85 @@ def test_a_sequence_that_sessions_cache_cannot_be_followed(postgres_url, drawn):
         rs.TableRows(postgres_url, "t", emits={"id": int}, follow=True).partitions()
 
 
-def test_a_row_that_commits_late_is_not_missed(postgres_url):
+def test_ids_that_the_application_draws_cannot_be_followed(database):
+    sql(database, "create table t (id bigint primary key)", "insert into t values (51)")
+    with pytest.raises(rs.InputError, match="would be missed"):
+        rs.TableRows(database, "t", emits={"id": int}, follow=True).partitions()
+    assert run(rs.TableRows(database, "t", emits={"id": int})) == [(51,)]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("alter sequence t_id_seq increment 50", "steps of 50"),
+        ("insert into t values (51)", "at 1"),
+    ],
+)
+def test_ids_in_blocks_are_refused_with_advice_that_works(postgres_url, change, message):
+    def follow(cursor):
+        topology = rs.Topology("t")
+        source = rs.TableRows(postgres_url, "t", emits={"id": int}, cursor=cursor, follow=True)
+        rows = topology.spout(source)
+        with Simulation(topology) as simulation:
+            simulation.advance(0.5)
+            sql(postgres_url, "insert into t values (0)")
+            simulation.advance(0.5)
+        return simulation.output(rows)
+
+    sql(postgres_url, "create table t (id serial unique)", "insert into t default values", change)
+    with pytest.raises(rs.InputError, match=message) as refusal:
+        follow("id")
+    sql(postgres_url, re.search("ALTER TABLE[^,]*", str(refusal.value))[0])
+    assert follow("seq") == sql(postgres_url, "select id from t order by seq")
+
+
+def test_a_logical_replica_cannot_be_followed(postgres_server, postgres_url):
+    publisher, table = postgres_server.empty_database(), "create table t (id serial primary key)"
+    sql(publisher, table, "create publication p for table t")
+    options = "create_slot = false, enabled = false"
+    subscribe = f"create subscription s connection '{publisher}' publication p with ({options})"
+    sql(postgres_url, table, subscribe)
+    with pytest.raises(rs.InputError, match="replica"):
+        rs.TableRows(postgres_url, "t", emits={"id": int}, follow=True).partitions()
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ("insert into t default values", "select"),
+        ("select nextval('t_id_seq')", "insert into t values (1)"),
+    ],
+)
+def test_a_row_that_commits_late_is_not_missed(postgres_url, first, last):
     sql(postgres_url, "create table t (id serial primary key)")
     topology = rs.Topology("t")
     rows = topology.spout(rs.TableRows(postgres_url, "t", emits={"id": int}, follow=True))
     with Simulation(topology) as simulation:
         with psycopg.connect(postgres_url) as slow:
-            slow.execute("insert into t default values")
+            slow.execute(first)
             sql(postgres_url, "insert into t default values")
             simulation.advance(0.5)
+            slow.execute(last)
         simulation.advance(0.5)
     assert simulation.output(rows) == [(1,), (2,)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "same"),
+    [
+        ("citext", ("Ann", "ANN")),
+        ("uuid", ("a" * 32, "A" * 32)),
+        ("numeric(6, 1)", ("0.51", "0.52")),
+    ],
+)
+def test_of_keys_that_postgres_finds_equal_the_last_wins(postgres_url, kind, same):
+    sql(postgres_url, "create extension citext", f"create table t (k {kind} primary key, n int)")
+    keys = [*(f"{n:032}" for n in range(1, 40)), *same]
+    sink = rs.Upsert(postgres_url, "t", key="k")
+    sink.prepare(SimpleNamespace(restarts=0))
+    sink.execute(pa.record_batch({"k": keys, "n": range(1, 42)}))
+    sink.close()
+    assert sql(postgres_url, "select n from t order by n") == [(n,) for n in (*range(1, 40), 41)]
 
 
 def test_a_partition_waits_for_an_insert_into_its_parent(postgres_url):
@@ -265,17 +336,19 @@ def test_upserted_totals_are_exact_through_crashes(database):
 
 
 def test_a_restart_of_postgres_loses_nothing(postgres_server, postgres_url):
-    sql(postgres_url, "create table a (id int primary key)", "create table b (id int primary key)")
+    sql(postgres_url, "create table a (id serial unique)", "create table b (id int primary key)")
     app = trident.Topology("t")
     rows = app.stream(rs.TableRows(postgres_url, "a", emits={"id": int}, follow=True))
     rows.write_to(rs.Upsert(postgres_url, "b", key="id"))
     with Simulation(app) as simulation:
-        sql(postgres_url, "insert into a values (1)")
+        sql(postgres_url, "insert into a default values")
         simulation.advance(1)
         postgres_server.restart()
-        sql(postgres_url, "insert into a values (2)")
+        sql(postgres_url, "insert into a default values")
         simulation.advance(3)
-    assert sql(postgres_url, "select * from b order by 1") == [(1,), (2,)]
+    # A crash makes a sequence skip some numbers.
+    [first, second] = sql(postgres_url, "select * from a order by 1")
+    assert sql(postgres_url, "select * from b order by 1") == [first, second]
     assert len(simulation.notices) >= 2
 
 

@@ -5,7 +5,7 @@ an array for each plain field, and JSON for the rest. That is as fast as COPY, w
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,23 @@ _PLAIN = (
 )
 # The server spills larger arrays to disk.
 _STATEMENT_BYTES = 1 << 20
+# Table $1, and those above and below it among partitions. An insert may go through any of them.
+_FAMILY = """
+    SELECT $1::text::regclass::oid UNION SELECT relid FROM pg_partition_tree($1::text::regclass)
+    UNION SELECT relid FROM pg_partition_ancestors($1::text::regclass)
+"""
+# The sequences that fill their column $2: an identity's, or one that its default names.
+_SEQUENCES = f"""
+    SELECT seqrelid FROM pg_sequence WHERE seqrelid IN (
+        SELECT objid FROM pg_depend
+        JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)
+        WHERE classid = 'pg_class'::regclass AND deptype = 'i'
+        AND attrelid IN ({_FAMILY}) AND attname = $2::text
+        UNION SELECT refobjid FROM pg_depend JOIN pg_attrdef d ON objid = d.oid
+        JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+        WHERE classid = 'pg_attrdef'::regclass AND refclassid = 'pg_class'::regclass
+        AND attrelid IN ({_FAMILY}) AND attname = $2::text)
+"""
 
 
 class PostgresTable(Table):
@@ -44,34 +61,50 @@ class PostgresTable(Table):
 
     def check_followable(self, cursor: str) -> None:
         [(is_table, is_replica)] = self._query(
-            "SELECT relkind IN ('r', 'p'), pg_is_in_recovery() FROM pg_class "
-            "WHERE oid = $1::regclass",
+            "SELECT relkind IN ('r', 'p'), pg_is_in_recovery() OR EXISTS ("
+            f"SELECT FROM pg_subscription_rel WHERE srrelid IN ({_FAMILY})) "
+            "FROM pg_class WHERE oid = $1::regclass",
             [self._name],
         )
         if is_replica or not is_table:
             raise InputError(
                 f"{self.address} is a view or a replica, where rows that commit late would be "
-                "missed; follow the table itself, on the primary"
+                "missed; follow the table itself, on the primary or publisher"
             )
-        for name, cache, _ in self._sequences(cursor):
+        if not (sequences := self._sequences(cursor)):
+            raise InputError(
+                f"{self.address}: {cursor!r} has no sequence, so rows may be added out of its "
+                f"order, and would be missed. {self.how_to_add_cursor()}"
+            )
+        for name, cache, step, _ in sequences:
             if cache > 1:
                 raise InputError(
                     f"{self.address}: each session draws {cursor!r} from a block of its own, so "
                     f"rows would be missed. Run: ALTER SEQUENCE {name} CACHE 1"
                 )
+            if step != 1:
+                raise InputError(
+                    f"{self.address}: {cursor!r} goes in steps of {step}, as when applications "
+                    f"draw blocks of ids, so rows would be missed. {self.how_to_add_cursor()}"
+                )
+
+    def how_to_add_cursor(self) -> str:
+        return (
+            f"Run ALTER TABLE {self._name} ADD seq bigint GENERATED ALWAYS AS IDENTITY UNIQUE, "
+            'and pass cursor="seq"'
+        )
 
     def last_drawn(self, cursor: str) -> int | None:
-        return next((last for _, _, last in self._sequences(cursor)), None)
+        return next((last for *_, last in self._sequences(cursor)), None)
 
-    def writers(self) -> set[str]:
-        # An insert takes this lock before it draws from a sequence, and keeps it to its commit.
-        # It may go through a table above this one, or straight to a partition below.
+    def writers(self, cursor: str) -> set[str]:
+        # An insert takes this lock on the table before it draws a number, and a draw takes it on
+        # the sequence. Both are kept until the commit.
         found = self._query(
             "SELECT virtualtransaction FROM pg_locks WHERE mode = 'RowExclusiveLock' "
             "AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) "
-            "AND relation IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1) "
-            "UNION SELECT relid FROM pg_partition_ancestors($1))",
-            [self._name],
+            f"AND relation IN ({_FAMILY} UNION {_SEQUENCES})",
+            [self._name, cursor],
         )
         return {transaction for (transaction,) in found}
 
@@ -86,28 +119,37 @@ class PostgresTable(Table):
         )
 
     def upsert(self, batch: pa.RecordBatch, key: Sequence[str]) -> None:
-        names, batch = batch.schema.names, _last_of_each(batch, key)
-        step = _STATEMENT_BYTES * len(batch) // max(batch.nbytes, 1) + 1
-        with self._connected() as connection, connection.pipeline(), connection.transaction():
-            for start in range(0, len(batch), step):
-                given, parameters = self._given(batch.slice(start, step))
-                connection.execute(
-                    f"INSERT INTO {self._name} ({listed(names)}) SELECT {_numbered(len(names))} "
-                    f"FROM {given} {on_conflict(names, key, quoted)}",
-                    parameters,
-                )
+        if not len(batch):
+            return
+        batch = _last_of_each(batch, key)
+        step = min(_STATEMENT_BYTES * len(batch) // max(batch.nbytes, 1) + 1, len(batch))
+        with self._connected():
+            # Only the server knows which keys are equal, as in a citext column. It refuses them in
+            # one statement, so try shorter statements.
+            while step > 1:
+                with suppress(psycopg.errors.CardinalityViolation):
+                    self._upsert_in_steps(batch, key, step)
+                    return
+                step = max(step // 16, 1)
+            self._upsert_in_steps(batch, key, 1)
+
+    def _upsert_in_steps(self, batch: pa.RecordBatch, key: Sequence[str], step: int) -> None:
+        names, connection = batch.schema.names, self._connection
+        statements = [self._given(batch.slice(at, step)) for at in range(0, len(batch), step)]
+        with connection.transaction(), connection.cursor() as cursor:
+            cursor.executemany(
+                f"INSERT INTO {self._name} ({listed(names)}) SELECT {_numbered(len(names))} "
+                f"FROM {statements[0][0]} {on_conflict(names, key, quoted)}",
+                [parameters for _, parameters in statements],
+            )
 
     def _sequences(self, column: str) -> Rows:
-        """The name, cache and last value of the column's identity, or of its default's sequence."""
+        """The name, cache, step and last value of each sequence that fills the column."""
         return self._query(
-            "SELECT c.oid::regclass::text, cache_size, last_value FROM pg_sequences s "
-            "JOIN pg_namespace n ON nspname = schemaname "
-            "JOIN pg_class c ON relnamespace = n.oid AND relname = sequencename WHERE c.oid IN ("
-            "SELECT pg_get_serial_sequence($1::text, $2::text)::regclass UNION "
-            "SELECT refobjid FROM pg_depend JOIN pg_attrdef d ON objid = d.oid "
-            "JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) "
-            "WHERE classid = 'pg_attrdef'::regclass AND refclassid = 'pg_class'::regclass "
-            "AND adrelid = $1::text::regclass AND attname = $2::text)",
+            "SELECT c.oid::regclass::text, cache_size, increment_by, last_value "
+            "FROM pg_sequences s JOIN pg_namespace n ON nspname = schemaname "
+            "JOIN pg_class c ON relnamespace = n.oid AND relname = sequencename "
+            f"WHERE c.oid IN ({_SEQUENCES})",
             [self._name, column],
         )
 

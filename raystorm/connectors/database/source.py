@@ -108,6 +108,14 @@ class _TableReader(Reader):
                 f"AUTOINCREMENT prevents that. To read it afresh: {reset_command(source.context)}"
             )
 
+    def _check_was_drawn(self, highest: int) -> None:
+        table, cursor = self._table, self._source.cursor
+        if (drawn := table.last_drawn(cursor)) is not None and drawn < highest:
+            raise InputError(
+                f"{table.address} has {cursor} {highest}, but its sequence is at {drawn}, so rows "
+                f"are added out of order, and would be missed. {table.how_to_add_cursor()}"
+            )
+
     def _find_more(self) -> bool:
         source, table = self._source, self._table
         if (source.bounded and self._has_looked) or source.context.now() < self._next_look:
@@ -119,10 +127,12 @@ class _TableReader(Reader):
                     self._check_no_reuse()
                 self._has_looked, self._next_look = True, source.context.now() + source.poll_s
                 return False
-            self._candidate = highest, table.writers()
+            if not source.bounded:
+                self._check_was_drawn(highest)
+            self._candidate = highest, table.writers(source.cursor)
         highest, writers = self._candidate
         if writers:
-            writers &= table.writers()
+            writers &= table.writers(source.cursor)
         if writers:
             self._next_look = source.context.now() + _WRITER_POLL_S
             return False

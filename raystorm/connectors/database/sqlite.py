@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from raystorm.connectors.database.table import Rows, Table, listed, quoted
 from raystorm.data.json_text import json_values
 from raystorm.data.schema import Schema
+from raystorm.errors import InputError
 from raystorm.space.sql import on_conflict
 from raystorm.space.sqlite.failures import result_code
 from raystorm.space.sqlite.statements import values_clauses
@@ -38,6 +39,16 @@ _NATIVE = (
 
 class SqliteTable(Table):
     _errors = sqlite3.Error
+
+    def check_followable(self, cursor: str) -> None:
+        if self.last_drawn(cursor) is None:
+            raise InputError(
+                f"{self.address}: SQLite does not draw {cursor!r}, so rows may be added out of its "
+                f"order, and would be missed. {self.how_to_add_cursor()}"
+            )
+
+    def how_to_add_cursor(self) -> str:
+        return "Use a column that is INTEGER PRIMARY KEY AUTOINCREMENT as the cursor"
 
     def last_drawn(self, cursor: str) -> int | None:
         name = self.address.table[-1]

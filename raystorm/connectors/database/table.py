@@ -149,14 +149,19 @@ class Table(ABC):
             self._connection.close()
             self._connection = None
 
-    def check_followable(self, cursor: str) -> None:  # noqa: B027 - optional
+    @abstractmethod
+    def check_followable(self, cursor: str) -> None:
         """Refuse a table in which a row could appear behind the reader."""
+
+    @abstractmethod
+    def how_to_add_cursor(self) -> str:
+        """Advice for a table whose cursor the database does not draw."""
 
     @abstractmethod
     def last_drawn(self, cursor: str) -> int | None:
         """The number that the database's next one will follow, if it draws them and will say."""
 
-    def writers(self) -> set[str]:
+    def writers(self, cursor: str) -> set[str]:
         """The open transactions that may yet commit a row below the highest cursor."""
         return set()
 
