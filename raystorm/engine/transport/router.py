@@ -103,6 +103,8 @@ class Router:
         With `keeps_share`, this task is left with as many as any of them gets.
         """
         (route,), sent = self._by_stream[stream], 0
+        # A message has no field names, and another branch may read more fields than this one.
+        batch = batch.select(route.edge.schema.names)
         takers = sum(route.has_room(link) and not link.is_behind for link in route.links.values())
         share = -(-len(batch) // max(takers + keeps_share, 1))
         spare = len(batch) - share * keeps_share
