@@ -58,8 +58,8 @@ class Read(Step):
         self._batch_rows = self._pacer.batch_rows
         self._reads_freely = self._read_in_full = False
         self._transaction: Transaction | None = None
-        #: What the feeder was told since the last `Begin`, until it has acted on that.
-        self._unheard: list[tuple[str, tuple[Any, ...]]] = []
+        #: The callbacks posted since the last `Begin`, until the reader thread has run them.
+        self._unconfirmed: list[tuple[str, tuple[Any, ...]]] = []
         self._rows = 0
         self.ranges: dict[str, Range] = {}
         self.jobs = 0
@@ -98,15 +98,14 @@ class Read(Step):
 
     def poll(self) -> float:
         due = min(self._push(), self._notice_blocking())
-        return min(due, self.context.task.host.now() + BLOCKED_S / 2) if self._unheard else due
+        return min(due, self.context.task.host.now() + BLOCKED_S / 2) if self._unconfirmed else due
 
     def _push(self) -> float:
         read_ahead, context = self._read_ahead, self.context
-        if self._reader_thread.fatal:
-            raise self._reader_thread.fatal
-        if self._unheard and not self._reader_thread.has_callbacks:
-            self._unheard.clear()
-        elif self._unheard and self._reader_thread.is_blocked:
+        self._reader_thread.check()
+        if self._unconfirmed and not self._reader_thread.has_callbacks:
+            self._unconfirmed.clear()
+        elif self._unconfirmed and self._reader_thread.is_blocked:
             self._replace_reader_thread()
         # Set before looking, so that a batch added in between still wakes the task.
         read_ahead.task_sleeps = True
@@ -143,9 +142,8 @@ class Read(Step):
 
     @property
     def is_calm(self) -> bool:
-        if self._reader_thread.fatal:
-            raise self._reader_thread.fatal
-        return not self._reader_thread.has_callbacks or self._reader_thread.is_blocked
+        self._reader_thread.check()
+        return self._reader_thread.is_calm
 
     def _notice_blocking(self) -> float:
         """On an endless input, a read that blocks is as silent as reads that find nothing."""
@@ -199,10 +197,8 @@ class Read(Step):
         wanted = self._batch_rows
         if self.transaction_rows and not self.jobs:
             wanted = min(wanted, self.transaction_rows - self._rows)
-        had_room = self._read_ahead.room
-        self._read_ahead.allowance = 0 if self._items else wanted
         # One that has nothing to read would only wake this task again.
-        if self._read_ahead.room and not had_room and not self._reader_thread.ended:
+        if self._read_ahead.allow(0 if self._items else wanted) and not self._reader_thread.ended:
             self._reader_thread.worker.wake()
 
     def _measure(self) -> None:
@@ -217,35 +213,33 @@ class Read(Step):
         self._items.clear()
         self.seal()
         self.jobs, self._reads_freely, self.has_ended = 0, False, False
-        name, task, user_context = self.context.name, self.context.task, self.context.user
+        name, task = self.context.name, self.context.task
         if self.idle_s is not None:
-            first = task.graph.partitions[name]
-            own = own_partitions(first, first, user_context.task_index, user_context.task_count)
             self.clocks = PartitionClocks(
-                own, begin.times[name], self.source, self.idle_s, task.host.now
+                own_partitions(task), begin.times[name], self.source, self.idle_s, task.host.now
             )
             self._activity = Activity(self.idle_s, task.host.now)
-        self._unheard = [("begin", (self._read_ahead, begin.positions[name], self._activity))]
-        self._reader_thread.post(self._reader_thread.begin, *self._unheard[0][1])
+        self._unconfirmed = [("begin", (self._read_ahead, begin.positions[name], self._activity))]
+        self._reader_thread.post(self._reader_thread.begin, *self._unconfirmed[0][1])
 
     def _tell(self, method: str, *arguments: Any) -> None:
         self._reader_thread.post(getattr(self._reader_thread, method), *arguments)
-        if self._unheard:
-            self._unheard.append((method, arguments))
+        if self._unconfirmed:
+            self._unconfirmed.append((method, arguments))
 
     def _replace_reader_thread(self) -> None:
         """A new attempt cannot wait for a blocked read. Its thread ends when that returns."""
         self._reader_thread.abandon()
         self._reader_thread = self._new_reader_thread()
-        for method, arguments in self._unheard:
+        for method, arguments in self._unconfirmed:
             self._reader_thread.post(getattr(self._reader_thread, method), *arguments)
 
     def _new_reader_thread(self) -> TransactionalThread:
         source = copy.copy(self.source)
         reader_thread: TransactionalThread
         if isinstance(source, BatchSpout):
-            reader_thread = BatchSpoutThread(self.context, source, self.emits, self.options)
+            reader_thread = BatchSpoutThread(self.context.task, source, self.emits, self.options)
         else:
-            reader_thread = PartitionThread(self.context, source, self.emits, self.options)
+            reader_thread = PartitionThread(self.context.task, source, self.emits, self.options)
         reader_thread.post(reader_thread.open)
         return reader_thread

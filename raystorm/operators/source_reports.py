@@ -67,12 +67,12 @@ class SourceReports:
         if any(read.jobs for read in reads):
             return NEVER
         ended = frozenset(name for name, read in self._reads.items() if read.has_ended)
-        is_events = (
+        has_changed = (
             self._owes
             or has_rows != bool(self._said and self._said.has_rows)
             or (behind, ended) != (self._said_behind, self._said_ended)
         )
-        if is_events:
+        if has_changed:
             self._said = Reading(self._open, has_rows, behind, self._opens, ended)
             self._owes, self._said_behind, self._said_ended = False, behind, ended
             self._task.tell_coordinator(self._said)

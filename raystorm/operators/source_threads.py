@@ -1,39 +1,34 @@
 """Reads a Trident source on a thread of its own, so that blocking delays no transaction."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from raystorm.data.schema import Schema
+from raystorm.engine.operator import TaskContext
 from raystorm.engine.sources.activity import Activity, PartitionEvent
-from raystorm.engine.sources.partitions import Partitions, own_partitions
-from raystorm.engine.sources.read_ahead import Place, ReadAhead, SpoutBatch
+from raystorm.engine.sources.partitions import own_partitions
+from raystorm.engine.sources.read_ahead import ReadAhead, SpoutBatch
 from raystorm.engine.sources.reader_thread import ReaderThread
+from raystorm.engine.sources.source_thread import SourceThread
 from raystorm.engine.transactions.protocol import Range
 from raystorm.engine.user_code.retry import retry
-from raystorm.operators.base import StepContext
 from raystorm.operators.batch_spout import END, BatchSpout
-from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.settings import Options
-from raystorm.topology.sources import Position, Source
-
-Chunk = tuple[str, pa.RecordBatch, Position]
+from raystorm.topology.sources import Position
 
 
 class Signal(Enum):
-    """Passed through the intake, in order with the rows."""
+    """Passed through the read-ahead queue, in order with the rows."""
 
     CAUGHT_UP = "caught up"
     ENDED = "ended"
     JOB_DONE = "job done"
 
 
-Item = Chunk | Signal | PartitionEvent
+Item = SpoutBatch | Signal | PartitionEvent
 
 
 @dataclass(frozen=True)
@@ -45,19 +40,17 @@ class Job:
 
 
 class TransactionalThread(ReaderThread):
-    """Each attempt brings its own intake, so a read that outlasts the last one does no harm."""
+    """Each attempt brings its own queue, so a read that outlasts the last one does no harm."""
 
-    def __init__(self, context: StepContext) -> None:
-        super().__init__(context.task)
-        self._jobs: deque[Iterator[Item]] = deque()
-        self._reads_freely = False
-        self._activity: Activity | None = None
+    _jobs: Sequence[Iterator[Item]] = ()
+    _reads_freely = False
+    _activity: Activity | None = None
 
     def begin(
         self, read_ahead: ReadAhead, positions: Mapping[str, Position], activity: Activity | None
     ) -> None:
         self.read_ahead, self._activity, self._reads_freely = read_ahead, activity, False
-        self._jobs.clear()
+        self._jobs = ()
         self.seek(positions)
 
     def abandon(self) -> None:
@@ -65,7 +58,7 @@ class TransactionalThread(ReaderThread):
         self.post(self.close)
 
     def assign(self, job: Job) -> None:
-        self._jobs.append(self._carry_out(job))
+        self._jobs = (*self._jobs, self._carry_out(job))
         self.ended = False
 
     def read_freely(self) -> None:
@@ -90,35 +83,17 @@ class TransactionalThread(ReaderThread):
             return self._reads_freely and self._read_freely()
         item = next(self._jobs[0], Signal.JOB_DONE)
         if item is Signal.JOB_DONE:
-            self._jobs.popleft()
-        self._add(item)
+            self._jobs = self._jobs[1:]
+        self.read_ahead.add(item)
         return True
 
     def _take_events(self) -> list[PartitionEvent]:
-        """Passed on after the rows that came before it."""
+        """They are passed on after the rows that came before them."""
         return self._activity.take_events() if self._activity else []
 
-    def _add(self, item: Item) -> None:
-        if isinstance(item, Signal | PartitionEvent):
-            self.read_ahead.add(item)
-        else:
-            partition, batch, position = item
-            self.read_ahead.add(
-                SpoutBatch(DEFAULT_STREAM, batch, place=Place(partition, position, 0))
-            )
 
-
-class PartitionThread(TransactionalThread):
-    def __init__(
-        self, context: StepContext, source: Source, schema: Schema, options: Options
-    ) -> None:
-        super().__init__(context)
-        self._is_exact = source.replay == "transactional"
-        self._partitions = Partitions(context.task, context.user, source, schema, options)
-        self._is_caught_up = False
-
-    def open(self) -> None:
-        self._partitions.prepare()
+class PartitionThread(TransactionalThread, SourceThread):
+    _is_caught_up = False
 
     def seek(self, positions: Mapping[str, Position]) -> None:
         self._partitions.activity = self._activity
@@ -130,48 +105,41 @@ class PartitionThread(TransactionalThread):
         self.committed(0, positions)
 
     def committed(self, txid: int, positions: Mapping[str, Position]) -> None:
-        if own := {name: positions[name] for name in self._partitions.own(list(positions))}:
-            self._partitions.commit(own)
-
-    def close(self) -> None:
-        self._partitions.close()
+        if own := {name: positions[name] for name in own_partitions(self._task, list(positions))}:
+            self.commit(own)
 
     def _carry_out(self, job: Job) -> Iterator[Item]:
-        partitions, ranges = self._partitions, job.replay or {}
-        for name in partitions.own(list(ranges)):
+        ranges, is_exact = job.replay or {}, self._source.replay == "transactional"
+        for name in own_partitions(self._task, list(ranges)):
             end, rows = ranges[name]
-            yield from partitions.replay(
-                name, lambda: max(self.read_ahead.room, 1), end if self._is_exact else None, rows
-            )
+            until = end if is_exact else None
+            yield from self._partitions.replay(name, self._rows_wanted, until, rows)
 
     def _read_freely(self) -> bool:
-        chunk = self._partitions.read(max(self.read_ahead.room, 1))
-        if chunk is not None:
-            self._add(chunk)
-        for events in self._take_events():
-            self._add(events)
+        has_read = self._read()
+        for event in self._take_events():
+            self.read_ahead.add(event)
         self._reads_freely = not self._partitions.ended
-        if self._partitions.ended or (chunk is None and not self._is_caught_up):
-            self._add(Signal.ENDED if self._partitions.is_spent else Signal.CAUGHT_UP)
-        self._is_caught_up = chunk is None
-        return chunk is not None
+        if self._partitions.ended or not (has_read or self._is_caught_up):
+            self.read_ahead.add(Signal.ENDED if self._partitions.is_spent else Signal.CAUGHT_UP)
+        self._is_caught_up = not has_read
+        return has_read
 
 
 class BatchSpoutThread(TransactionalThread):
     """A partition's position is the last txid for which it had rows."""
 
     def __init__(
-        self, context: StepContext, spout: BatchSpout, schema: Schema, options: Options
+        self, task: TaskContext, spout: BatchSpout, schema: Schema, options: Options
     ) -> None:
-        super().__init__(context)
-        self._spout, self._schema, self._context = spout, schema, context.user
-        self._retry = partial(retry, context.task, options=options)
-        first = context.task.graph.partitions[context.name]
-        self._names = own_partitions(first, first, context.user.task_index, context.user.task_count)
+        super().__init__(task)
+        self._spout, self._schema = spout, schema
+        self._retry = partial(retry, task, options=options)
+        self._names = own_partitions(task)
         self._ended: set[str] = set()
 
     def open(self) -> None:
-        self._retry("prepare", partial(self._spout.prepare, self._context))
+        self._retry("prepare", partial(self._spout.prepare, self._task.context))
 
     def seek(self, positions: Mapping[str, Position]) -> None:
         self._ended.clear()
@@ -189,7 +157,7 @@ class BatchSpoutThread(TransactionalThread):
             if name not in self._ended and (job.replay is None or name in job.replay):
                 batch = self._retry("emit", partial(self._emit, job.txid, name), tries=tries)
                 if batch is not None:
-                    yield name, batch, job.txid
+                    yield SpoutBatch.of_partition(name, batch, job.txid)
                 if self._activity:
                     moved = batch is not None and len(batch) > 0
                     self._activity.note(name, moved=moved, ended=name in self._ended)

@@ -1,33 +1,64 @@
-"""Where the sources of a plain topology stand. They lie where Trident's positions do."""
+"""Where a topology's sources stand. Plain topologies and Trident store this in the same way."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from raystorm.space import state_layout as layout
 from raystorm.space.records import Clear, Put, Records
 
 
+@dataclass(frozen=True)
+class PartitionRecords:
+    """A bucket with a JSON value, such as a position, for each partition of each source.
+
+    Changes are returned, not written, so that they can be part of a larger write.
+    """
+
+    records: Records
+    bucket: str
+
+    def all(self) -> dict[str, dict[str, Any]]:
+        """By source, then by partition."""
+        return self._scan()
+
+    def of(self, source: str) -> dict[str, Any]:
+        return self._scan(*layout.prefix_range(f"{source}/")).get(source, {})
+
+    def puts(self, by_source: Mapping[str, Mapping[str, Any]]) -> list[Put]:
+        return [
+            Put(self.bucket, f"{source}/{partition}", json.dumps(value).encode())
+            for source, partitions in by_source.items()
+            for partition, value in partitions.items()
+        ]
+
+    def _scan(self, *bounds: str) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {}
+        for key, record in self.records.scan(self.bucket, *bounds):
+            source, _, partition = key.partition("/")
+            found.setdefault(source, {})[partition] = json.loads(record)
+        return found
+
+
 class StoredPositions:
+    """The positions of a plain topology, which its spouts' tasks write with no fence."""
+
     def __init__(self, records: Records, topology: str, *, resumes: bool) -> None:
         """A run that does not resume has positions apart, so that it spoils nobody else's."""
         self._records = records
         #: The name that the run's positions, and its bolts' state, are stored under.
         self.owner = topology if resumes else f"{topology}:run"
-        self._bucket = layout.positions_bucket(self.owner)
+        self._positions = PartitionRecords(records, layout.positions_bucket(self.owner))
         self._listing = [Put(layout.TOPOLOGIES, topology, b"")] if resumes else []
 
     def load(self, source: str) -> dict[str, Any]:
-        found = self._records.scan(self._bucket, *layout.prefix_range(f"{source}/"))
-        return {key.partition("/")[2]: json.loads(position) for key, position in found}
+        return self._positions.of(source)
 
     def store(self, source: str, positions: Mapping[str, Any]) -> None:
         """Not synced: to lose a position only means that some rows are read again."""
-        moves = [
-            Put(self._bucket, f"{source}/{partition}", json.dumps(position).encode())
-            for partition, position in positions.items()
-        ]
+        moves = self._positions.puts({source: positions})
         self._records.write([*moves, *self._listing], durable=False)
 
     def clear(self) -> None:
-        self._records.write([Clear(self._bucket), Clear(layout.bolts_bucket(self.owner))])
+        self._records.write([Clear(self._positions.bucket), Clear(layout.bolts_bucket(self.owner))])

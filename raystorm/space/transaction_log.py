@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 
 from raystorm.space import state_layout as layout
 from raystorm.space.errors import SpaceError
+from raystorm.space.positions import PartitionRecords
 from raystorm.space.records import Change, Clear, Delete, Guard, GuardError, Put, Records
 from raystorm.space.space import Space
 from raystorm.space.state_layout import StateDescription
 
 # Beside the sources in a transaction's record. No source can have this name.
-_MOMENT = "__moment"
+_SNAPSHOT = "__moment"
 
 
 @dataclass(frozen=True)
@@ -63,21 +64,23 @@ class TopologyRecords:
         self.records = records
         self.topology = topology
         self.bucket = layout.main_bucket(topology)
+        self.positions = PartitionRecords(records, layout.positions_bucket(topology))
+        self.times = PartitionRecords(records, layout.times_bucket(topology))
 
     def committed_txid(self) -> int:
         return int(self.records.get(self.bucket, [layout.COMMITTED])[0] or 0)
 
     def progress(self) -> Progress:
-        positions = self._by_partition(layout.positions_bucket(self.topology))
+        positions = self.positions.all()
         found = self.records.scan(self.bucket, *layout.prefix_range(layout.RANGES))
         logged = [json.loads(record) for _, record in found]
-        snapshots = [each.pop(_MOMENT, None) for each in logged]
+        snapshots = [each.pop(_SNAPSHOT, None) for each in logged]
         return Progress(self.committed_txid(), positions, logged, snapshots)
 
     def time(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         """What the last commit said of time, and of each partition's by source."""
         [record] = self.records.get(self.bucket, [layout.TIME])
-        return json.loads(record or "{}"), self._by_partition(layout.times_bucket(self.topology))
+        return json.loads(record or "{}"), self.times.all()
 
     def states(self) -> dict[str, StateDescription]:
         found = self.records.scan(self.bucket, *layout.prefix_range(layout.STATES))
@@ -130,8 +133,8 @@ class TopologyRecords:
             changes += [Clear(layout.state_bucket(self.topology, name))]
             changes += [Clear(layout.map_bucket(self.topology, name))]
         for bucket, owners in (
-            (layout.positions_bucket(self.topology), sources),
-            (layout.times_bucket(self.topology), sources),
+            (self.positions.bucket, sources),
+            (self.times.bucket, sources),
             (layout.bolts_bucket(self.topology), states),
         ):
             keys = self.records.sizes(bucket)
@@ -143,16 +146,9 @@ class TopologyRecords:
         for key, record in self.records.scan(self.bucket, *layout.prefix_range(layout.RANGES)):
             kept = {name: part for name, part in json.loads(record).items() if name not in sources}
             if sources:
-                kept.pop(_MOMENT, None)
+                kept.pop(_SNAPSHOT, None)
             changes.append(Put(self.bucket, key, json.dumps(kept).encode()))
         self.records.write(changes)
-
-    def _by_partition(self, bucket: str) -> dict[str, dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = {}
-        for key, record in self.records.scan(bucket):
-            source, _, partition = key.partition("/")
-            found.setdefault(source, {})[partition] = json.loads(record)
-        return found
 
 
 class LogWriter(TopologyRecords):
@@ -184,14 +180,14 @@ class LogWriter(TopologyRecords):
         return attempt, progress
 
     def record(self, txid: int, ranges: Mapping[str, Any], snapshot: Any, *, durable: bool) -> None:
-        record = json.dumps({**ranges, _MOMENT: snapshot}).encode()
+        record = json.dumps({**ranges, _SNAPSHOT: snapshot}).encode()
         self._write([Put(self.bucket, _ranges_key(txid), record)], durable)
 
     def time_changes(
         self, time: Mapping[str, Any], partitions: Mapping[str, Mapping[str, Any]]
     ) -> list[Change]:
         """What a commit writes so that `time` gives these."""
-        moves = _moves(layout.times_bucket(self.topology), partitions)
+        moves = self.times.puts(partitions)
         return [*moves, Put(self.bucket, layout.TIME, json.dumps(time).encode())]
 
     def commit(
@@ -200,7 +196,7 @@ class LogWriter(TopologyRecords):
         positions: Mapping[str, Mapping[str, Any]],
         with_it: Sequence[Change],
     ) -> None:
-        moves = _moves(layout.positions_bucket(self.topology), positions)
+        moves = self.positions.puts(positions)
         done = [
             Put(self.bucket, layout.COMMITTED, str(txid).encode()),
             Delete(self.bucket, _ranges_key(txid)),
@@ -228,14 +224,6 @@ class LogWriter(TopologyRecords):
     def _write(self, changes: Sequence[Change], durable: bool) -> None:
         guard = Guard(self.bucket, layout.FENCE, self.fence)
         self.records.write(changes, guard=guard, durable=durable)
-
-
-def _moves(bucket: str, by_source: Mapping[str, Mapping[str, Any]]) -> list[Put]:
-    return [
-        Put(bucket, f"{source}/{partition}", json.dumps(value).encode())
-        for source, partitions in by_source.items()
-        for partition, value in partitions.items()
-    ]
 
 
 def _ranges_key(txid: int) -> str:

@@ -23,13 +23,9 @@ from raystorm.engine.messages import (
 from raystorm.engine.operator import Operator, TaskContext
 from raystorm.engine.sources.pacer import Pacer
 from raystorm.engine.sources.read_ahead import SpoutBatch, SpoutRow
-from raystorm.engine.sources.reader_thread import (
-    BLOCKED_S,
-    GeneratorThread,
-    ReaderThread,
-    SourceThread,
-    SpoutThread,
-)
+from raystorm.engine.sources.reader_thread import BLOCKED_S, ReaderThread
+from raystorm.engine.sources.source_thread import AckedSourceThread
+from raystorm.engine.sources.spout_threads import GeneratorThread, SpoutThread
 from raystorm.engine.user_code.failures import fatal_error
 from raystorm.errors import EmitError
 from raystorm.topology.components import DEFAULT_STREAM, Spout
@@ -43,10 +39,10 @@ _STREAM, _ROW, _ID = (itemgetter(SpoutRow._fields.index(name)) for name in ("str
 class SpoutOperator(Operator):
     def __init__(self, task: TaskContext, code: Spout | Source | GeneratorSpout) -> None:
         self._task = task
-        self._reader_thread = reader_thread = _reader_thread_for(task, code)
+        self._reader = reader = _reader_thread_for(task, code)
         self._pending = Pending(
             task,
-            lambda ids, acked: reader_thread.post(reader_thread.settle, ids, acked),
+            lambda ids, acked: reader.post(reader.settle, ids, acked),
             replays=not isinstance(code, Spout),
         )
         self._pacer = Pacer(task)
@@ -56,7 +52,7 @@ class SpoutOperator(Operator):
         self._state: SpoutState | None = None
 
     def on_message(self, sender: TaskId, message: Message) -> None:
-        reader_thread = self._reader_thread
+        reader = self._reader
         match message:
             case Settled():
                 self._pending.settle(message)
@@ -66,65 +62,53 @@ class SpoutOperator(Operator):
             case Resume():
                 self._suspended, self._pending.slot = False, message.slot
                 if not self._opened:
-                    self._opened, reader_thread.ended = True, message.exhausted
-                    reader_thread.post(reader_thread.open)
+                    self._opened, reader.ended = True, message.exhausted
+                    reader.post(reader.open)
             case SetActive():
                 self._orders = message.number
                 if message.active != self._active and not self._closed:
                     self._active = message.active
-                    reader_thread.read_ahead.allowance = 0
-                    reader_thread.post(reader_thread.set_active, message.active)
+                    reader.read_ahead.allowance = 0
+                    reader.post(reader.set_active, message.active)
             case Barrier():
                 self._due_barrier = message
                 if message.stops(self._task.task_id.component) and not self._closed:
                     self._closed = True
-                    reader_thread.post(reader_thread.close)
+                    reader.post(reader.close)
 
     def poll(self) -> float:
-        reader_thread, now = self._reader_thread, self._task.host.now()
-        if reader_thread.fatal:
-            raise reader_thread.fatal
-        if (
-            reader_thread.has_callbacks
-            and reader_thread.lends_callbacks
-            and reader_thread.is_blocked
-        ):
-            reader_thread.run_callbacks()
+        reader, now = self._reader, self._task.host.now()
+        reader.check()
+        if reader.has_callbacks and reader.lends_callbacks and reader.is_blocked:
+            reader.run_callbacks()
         if not self._opened or self._suspended:
-            reader_thread.read_ahead.allowance = 0
-            return now + BLOCKED_S if reader_thread.has_callbacks else NEVER
+            reader.read_ahead.allowance = 0
+            return now + BLOCKED_S if reader.has_callbacks else NEVER
         due = NEVER if self._closed else self._emit_due(now)
         if positions := self._pending.take_positions():
-            reader_thread.post(reader_thread.commit, positions)
+            reader.post(reader.commit, positions)
             self._task.tell_coordinator(Positions(positions))
-        calm = not reader_thread.has_callbacks or (
-            reader_thread.is_blocked and not reader_thread.lends_callbacks
-        )
+        calm = reader.is_calm
         if self._due_barrier and (calm or not self._closed):
             self._barrier(self._due_barrier)
         self._report_state(calm=calm)
         return due if calm else min(due, now + BLOCKED_S / 2)
 
     def _emit_due(self, now: float) -> float:
-        reader_thread, read_ahead, router = (
-            self._reader_thread,
-            self._reader_thread.read_ahead,
-            self._task.router,
-        )
+        reader, router = self._reader, self._task.router
+        read_ahead = reader.read_ahead
         if not router.is_blocked():
             self._pending.replay_due()
         # Set before looking, so that a row added in between still wakes the task.
         read_ahead.task_sleeps = True
-        last = reader_thread.ended or not self._active
+        last = reader.ended or not self._active
         ripe = last or now >= self._pacer.due(is_full=not read_ahead.room)
         if read_ahead.items and ripe and self._pending.room > 0 and not router.is_blocked():
             self._emit(last=last)
         blocked = router.is_blocked()
         wanted = min(self._pending.room, router.wanted_rows, self._pacer.batch_rows)
-        had_room = read_ahead.room
-        read_ahead.allowance = int(wanted) if self._active and not blocked else 0
-        if read_ahead.room and not had_room:
-            reader_thread.worker.wake()
+        if read_ahead.allow(int(wanted) if self._active and not blocked else 0):
+            reader.worker.wake()
         if blocked:
             return NEVER
         if read_ahead.items and self._pending.room > 0:
@@ -133,7 +117,7 @@ class SpoutOperator(Operator):
         return self._pending.next_replay
 
     def _emit(self, *, last: bool) -> None:
-        taken = list(self._batches(*self._reader_thread.read_ahead.take(self._pending.room)))
+        taken = list(self._batches(*self._reader.read_ahead.take(self._pending.room)))
         self._pacer.start(sum(len(t.batch) for t in taken), sum(t.batch.nbytes for t in taken))
         for emitted in taken:
             self._pending.emit(emitted, last=last)
@@ -176,8 +160,8 @@ class SpoutOperator(Operator):
 
     def _report_state(self, *, calm: bool) -> None:
         # In this order: a callback may undo `ended`, and the last row comes before it is set.
-        ended = self._reader_thread.ended or self._reader_thread.is_spent
-        settled = calm and not self._reader_thread.read_ahead.items and not self._pending
+        ended = self._reader.ended or self._reader.is_spent
+        settled = calm and not self._reader.read_ahead.items and not self._pending
         waiting = bool(self._pending) and (ended or not self._active or self._pending.room <= 0)
         # A running spout's other changes matter to nobody, and each would cost a call.
         settled &= ended or not self._active
@@ -190,4 +174,6 @@ class SpoutOperator(Operator):
 def _reader_thread_for(task: TaskContext, code: Spout | Source | GeneratorSpout) -> ReaderThread:
     if isinstance(code, Spout):
         return SpoutThread(task, code)
-    return SourceThread(task, code) if isinstance(code, Source) else GeneratorThread(task, code)
+    return (
+        AckedSourceThread(task, code) if isinstance(code, Source) else GeneratorThread(task, code)
+    )

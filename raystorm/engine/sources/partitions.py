@@ -12,9 +12,9 @@ from raystorm.data.keys import group_owners, hash_keys, key_groups
 from raystorm.data.schema import Schema
 from raystorm.engine.operator import TaskContext
 from raystorm.engine.sources.activity import Activity
+from raystorm.engine.sources.read_ahead import SpoutBatch
 from raystorm.engine.user_code.retry import retry
 from raystorm.errors import InputError
-from raystorm.topology.context import Context
 from raystorm.topology.settings import Options
 from raystorm.topology.sources import Position, Reader, Source
 
@@ -22,10 +22,14 @@ _DISCOVERY_S = 2.0
 _REPLAY_POLL_S = 0.01
 
 
-def own_partitions(
-    first: Sequence[str], now: Sequence[str], task_index: int, task_count: int
-) -> list[str]:
-    """Those known at the start are dealt in turn, which is even, and later ones by hash."""
+def own_partitions(task: TaskContext, now: Sequence[str] | None = None) -> list[str]:
+    """This task's share of these partitions, or of those known at the start.
+
+    The first ones are dealt in turn, which is even, and later ones by hash.
+    """
+    task_index, task_count = task.context.task_index, task.context.task_count
+    first = task.graph.partitions[task.context.component]
+    now = first if now is None else now
     later = sorted(set(now) - set(first))
     owners = group_owners(task_count)[key_groups(hash_keys([pa.array(later, pa.string())]))]
     hashed = [name for name, owner in zip(later, owners, strict=True) if owner == task_index]
@@ -39,20 +43,16 @@ def _same(position: Position, stored: Position) -> bool:
 
 
 class Partitions:
-    def __init__(
-        self, task: TaskContext, context: Context, source: Source, schema: Schema, options: Options
-    ) -> None:
+    def __init__(self, task: TaskContext, source: Source, schema: Schema, options: Options) -> None:
         self._task = task
         self._source = source
         self._schema = schema
         self._options = options
-        self._first = task.graph.partitions[context.component]
-        self._context = context
         self._is_idle = False
         self._retry = partial(retry, task, tries=task.graph.settings.max_tries, options=options)
         self._readers: dict[str, Reader] = {}
         self._positions: dict[str, Position] = {}
-        self.names = self.own(self._first)
+        self.names = own_partitions(task)
         self._unended = deque(self.names)
         self._listed = set(self.names)
         #: Those that fell silent and are no longer listed, such as deleted files.
@@ -71,7 +71,7 @@ class Partitions:
         return self.ended or (self._is_idle and getattr(self._source, "is_auxiliary", False))
 
     def prepare(self) -> None:
-        self._retry("prepare", partial(self._source.prepare, self._context), tries=1)
+        self._retry("prepare", partial(self._source.prepare, self._task.context), tries=1)
 
     def rewind(self, positions: Mapping[str, Position]) -> None:
         """Go on from these positions, and from the start of any partition that has none."""
@@ -85,7 +85,7 @@ class Partitions:
             names = sorted(names, key=lambda name: self._source.place_of(name)[1])
         self._unended, self._absent = deque(names), set()
 
-    def read(self, max_rows: int) -> tuple[str, pa.RecordBatch, Position] | None:
+    def read(self, max_rows: int) -> SpoutBatch | None:
         """Rows from some partition and its position after them, or None if none has moved."""
         if not self._source.bounded and self._task.host.now() >= self._next_discovery:
             self._discover()
@@ -106,13 +106,13 @@ class Partitions:
                 self._unended.rotate(-1)
             if moved:
                 self._is_idle = False
-                return name, batch, self._positions.get(name)
+                return SpoutBatch.of_partition(name, batch, self._positions.get(name))
         self._is_idle = True
         return None
 
     def replay(
         self, name: str, max_rows: Callable[[], int], until: Position, rows: int
-    ) -> Iterator[tuple[str, pa.RecordBatch, Position]]:
+    ) -> Iterator[SpoutBatch]:
         """Read one partition up to `until` exactly or, with none, for as many rows as it has."""
         while rows > 0 if until is None else not _same(self._positions.get(name), until):
             wanted = min(max_rows(), rows) if until is None else max_rows()
@@ -120,7 +120,7 @@ class Partitions:
             batch, ended = self._retry("read", partial(self._read, name, wanted, until))
             position, rows = self._positions.get(name), rows - batch.num_rows
             if batch.num_rows or position != before:
-                yield name, batch, position
+                yield SpoutBatch.of_partition(name, batch, position)
             elif until is None:
                 return
             elif not ended:
@@ -164,16 +164,11 @@ class Partitions:
     def _close(self, name: str) -> None:
         self._readers.pop(name).close()
 
-    def own(self, now: Sequence[str]) -> list[str]:
-        """This task's share of these partitions."""
-        context = self._context
-        return own_partitions(self._first, now, context.task_index, context.task_count)
-
     def _discover(self) -> None:
         self._next_discovery = self._task.host.now() + _DISCOVERY_S
         known = set(self.names)
         listed = self._retry("partitions", self._source.partitions)
-        own = self.own(listed)
+        own = own_partitions(self._task, listed)
         fresh, self._listed = [name for name in own if name not in known], set(own)
         self._unended += sorted(self._absent & self._listed)
         self._absent -= self._listed

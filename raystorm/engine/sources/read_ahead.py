@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from raystorm.data.batches import Indices
+from raystorm.topology.components import DEFAULT_STREAM
 
 _READ_AHEAD_BYTES = 2 << 20
 # One call of a spout may overshoot its allowance by this much before its emits wait.
@@ -43,6 +44,10 @@ class SpoutBatch:
     #: How many times these rows have failed.
     failures: int = 0
 
+    @classmethod
+    def of_partition(cls, partition: str, batch: pa.RecordBatch, position: Any) -> Self:
+        return cls(DEFAULT_STREAM, batch, place=Place(partition, position, batch.num_rows))
+
 
 class ReadAhead:
     """Each counter has one writer, so neither thread takes a lock."""
@@ -70,6 +75,11 @@ class ReadAhead:
         return (
             len(self.items) > self.allowance + _SPARE_ITEMS or waiting_bytes > 4 * _READ_AHEAD_BYTES
         )
+
+    def allow(self, rows: int) -> bool:
+        """Set the allowance. True if that makes room, so that the reader must be woken."""
+        had_room, self.allowance = self.room, rows
+        return bool(self.room) and not had_room
 
     def add(self, item: Any) -> None:
         if type(item) is SpoutBatch:
