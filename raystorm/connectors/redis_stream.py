@@ -6,7 +6,6 @@ Short of the end, the number misses entries that XDEL removed, so the next entry
 """
 
 from collections.abc import Sequence
-from decimal import Decimal
 from itertools import chain
 from operator import itemgetter
 from typing import Any, Literal
@@ -15,8 +14,11 @@ import pyarrow as pa
 
 from raystorm.connectors.decoders import decode_or_blame
 from raystorm.connectors.resetting import reset_command
+from raystorm.data.codecs import Pickled
+from raystorm.data.column_conversion import ColumnConverter
+from raystorm.data.conversion import PLAIN, is_bytes
 from raystorm.data.schema import Schema, SchemaLike
-from raystorm.errors import DefinitionError, InputError
+from raystorm.errors import DefinitionError, EmitError, InputError
 from raystorm.space.redis import Server
 from raystorm.topology.context import Context
 from raystorm.topology.sources import Position, Reader, Replay, Source
@@ -24,6 +26,7 @@ from raystorm.topology.sources import Position, Reader, Replay, Source
 __all__ = ["RedisStream"]
 
 _BATCH_ROWS, _BATCH_BYTES = 8192, 2 << 20
+_CONVERTER = ColumnConverter(PLAIN, nulls_are_missing=True)
 
 
 class RedisStream(Source):
@@ -48,7 +51,7 @@ class RedisStream(Source):
     ) -> None:
         self.emits = self._schema = Schema.of(emits)
         for name, codec in self._schema.fields.items():
-            if not _can_parse(codec.arrow):
+            if isinstance(codec, Pickled):
                 raise DefinitionError(
                     f"field {name!r} is {codec.label}, which an entry's text cannot be read as; "
                     "declare it as bytes, and decode it in the next step"
@@ -91,12 +94,15 @@ class RedisStream(Source):
     def _parse(self, texts: pa.RecordBatch) -> pa.RecordBatch:
         columns = {}
         for name, codec in self._schema.fields.items():
-            if texts[name].null_count and not codec.nullable:
+            if texts[name].null_count and codec.is_required:
                 raise ValueError(f"field {name!r} is missing")
             try:
-                columns[name] = _parsed(texts[name], codec.arrow)
-            except (pa.ArrowInvalid, ArithmeticError):
-                raise ValueError(f"field {name!r} cannot be read as {codec.label}") from None
+                cells = texts[name] if is_bytes(codec.arrow) else texts[name].cast(pa.string())
+                columns[name] = _CONVERTER.member({name: cells}, name, codec, len(texts))
+            except pa.ArrowInvalid:
+                raise ValueError(f"field {name!r} is not UTF-8") from None
+            except EmitError as error:
+                raise ValueError(f"field {name!r} {error}") from None
         return pa.record_batch(columns)
 
 
@@ -183,24 +189,6 @@ def _columns(members: Sequence[list[bytes]], names: Sequence[str]) -> dict[str, 
         return {name: found.get(name.encode(), [None] * count) for name in names}
     entries = [dict(zip(each[::2], each[1::2], strict=True)) for each in members]
     return {name: [entry.get(name.encode()) for entry in entries] for name in names}
-
-
-def _parsed(cells: pa.Array, kind: pa.DataType) -> pa.Array:
-    if pa.types.is_binary(kind):
-        return cells
-    texts = cells.cast(pa.string())
-    if pa.types.is_decimal(kind):
-        # Not by a cast, which can overflow silently.
-        return pa.array([None if n is None else Decimal(n) for n in texts.to_pylist()], kind)
-    return texts.cast(kind)
-
-
-def _can_parse(kind: pa.DataType) -> bool:
-    try:
-        _parsed(pa.array([None], pa.binary()), kind)
-    except pa.ArrowException:
-        return False
-    return not isinstance(kind, pa.ExtensionType)
 
 
 def _end(about: dict[str, Any]) -> list[Any]:

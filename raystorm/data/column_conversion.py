@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 
 from raystorm.data.batches import converts_losslessly
 from raystorm.data.codecs import Codec, ListOf, MapOf, Pickled, Record, Timestamp, map_entries
-from raystorm.data.conversion import EXACT_FLOATS, PER_SECOND, convert, in_member
-from raystorm.data.spelling import Spelling, has_date, is_number
+from raystorm.data.conversion import EXACT_FLOATS, PER_SECOND, convert, has_null_words, in_member
+from raystorm.data.spelling import NULLS, Spelling, has_date, is_number
 from raystorm.errors import EmitError
 
 _types = pa.types
@@ -24,6 +24,7 @@ _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 # Arrow's tables of clock changes end in 2037, where Python's go on by rule.
 _YEARS_OF_ARROWS_ZONES = range(1970, 2037)
+_NULLS = pa.array(sorted(NULLS))
 _AMBIGUOUS = {None: "raise", "first": "earliest", "second": "latest"}
 
 
@@ -104,15 +105,28 @@ class ColumnConverter:
         source, kind = column.type, codec.arrow
         if source == kind:
             return column
+        if source in _TEXT and has_null_words(codec):
+            column = pc.if_else(pc.is_in(pc.ascii_lower(column), _NULLS), None, column)
+            if column.null_count == len(column):
+                return None
         if isinstance(codec, Timestamp):
             return self._timestamps(column, codec)
-        if source in _TEXT and _casts_from_text(kind, self.spelling):
+        if source in _TEXT and self._is_castable(column, kind):
             return column.cast(kind)
+        if _types.is_decimal(source) and _types.is_float64(kind):
+            return column.cast(pa.string()).cast(kind)  # the direct cast can be off by a bit
         if _types.is_integer(kind) and is_number(source):
             return _whole(column).cast(kind)
         if not isinstance(codec, Pickled) and converts_losslessly(source, kind):
             return _floored(column, getattr(kind, "unit", "ns")).cast(kind)
         return None
+
+    def _is_castable(self, texts: pa.Array, kind: pa.DataType) -> bool:
+        if not (_types.is_decimal(kind) and 0 < kind.scale < kind.precision):
+            return _casts_from_text(kind, self.spelling)
+        # The cast would overflow silently.
+        fits = rf"^-?\d{{1,{kind.precision - kind.scale}}}(\.\d{{1,{kind.scale}}})?$"
+        return self.spelling.has_decimal_points and not pc.match_substring_regex(texts, fits).false_count
 
     def _timestamps(self, column: pa.Array, codec: Timestamp) -> pa.Array | None:
         source, kind, zone = column.type, codec.arrow, self.spelling.time_zone

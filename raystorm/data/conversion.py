@@ -61,7 +61,7 @@ def read_column(values: Sequence[Any], codec: Codec, spelling: Spelling = PLAIN)
 
 def convert(value: Any, codec: Codec, spelling: Spelling) -> Any:
     """The value as `codec.checked_to_array` takes it."""
-    if type(value) is str and _is_null(value, codec):
+    if type(value) is str and has_null_words(codec) and value.strip().lower() in NULLS:
         return None
     if value is None:
         if not codec.nullable:
@@ -89,10 +89,9 @@ def member(record: Mapping[str, Any], name: str, codec: Codec, spelling: Spellin
     return codec.default and codec.check(codec.default.make())
 
 
-def _is_null(text: str, codec: Codec) -> bool:
-    # "null" is valid base64 too.
-    takes_any_text = _types.is_string(codec.arrow) or is_bytes(codec.storage)
-    return codec.nullable and not takes_any_text and text.strip().lower() in NULLS
+def has_null_words(codec: Codec) -> bool:
+    """Whether text such as NA is a null. It is not for bytes, since "null" is valid base64."""
+    return codec.nullable and not (_types.is_string(codec.arrow) or is_bytes(codec.storage))
 
 
 def is_bytes(kind: pa.DataType) -> bool:
@@ -147,9 +146,8 @@ def _scalar(value: Any, codec: Codec, spelling: Spelling) -> Any:
     if type(value) in (int, float, _JsonFloat, Decimal):
         return _from_number(value, codec)
     if isinstance(value, dt.date) and has_date(kind):
-        is_day = type(value) is dt.date
-        time = dt.datetime.combine(value, dt.time()) if is_day else value
-        return _from_datetime(time, codec, spelling, getattr(value, "nanosecond", 0))  # type: ignore[arg-type]
+        time = value if isinstance(value, dt.datetime) else dt.datetime.combine(value, dt.time())
+        return _from_datetime(time, codec, spelling, getattr(value, "nanosecond", 0))
     if type(value) is bytes and _types.is_string(kind):
         return value.decode()  # Impala and early Spark do not mark their text as text
     return codec.check(value)

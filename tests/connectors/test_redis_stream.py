@@ -142,7 +142,7 @@ def test_a_stream_that_was_made_again_stops_the_topology(client, redis_url, tmp_
 
 def test_an_undecodable_entry_stops_the_topology_or_is_a_dead_letter(client, redis_url, tmp_path):
     ids = add(client, [1, "two", 3])
-    with pytest.raises(rs.RaystormError, match=f"entry {ids[1].decode()} .*'n' cannot be read"):
+    with pytest.raises(rs.RaystormError, match=f"entry {ids[1].decode()} .*'n' is declared int"):
         seen(redis_url, None)
     app = trident.Topology("t")
     raw = app.stream(RedisStream(redis_url, "s", {"n": bytes}, follow=False))
@@ -167,6 +167,5 @@ def test_refusals(redis_url):
     with pytest.raises(rs.RaystormError, match="cannot log in") as refusal:
         seen(redis_url.replace(PASSWORD, "wrong-one"), None)
     assert "wrong-one" not in str(refusal.value)
-    for kind in (object, list[int]):
-        with pytest.raises(rs.DefinitionError, match="declare it as bytes"):
-            RedisStream(redis_url, "s", {"n": kind})
+    with pytest.raises(rs.DefinitionError, match="declare it as bytes"):
+        RedisStream(redis_url, "s", {"n": object})

@@ -4,7 +4,6 @@ import json
 import math
 import sqlite3
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +106,7 @@ class SqliteTable(Table):
         if _types.is_timestamp(kind) and kind.tz:
             # SQLite's own `CURRENT_TIMESTAMP` is in UTC, but does not say so.
             return [f"{v}Z" if isinstance(v, str) and _lacks_zone(v) else v for v in values]
-        return list(map(_parsed, values)) if _types.is_nested(kind) else values
+        return values
 
 
 DIALECT = SqliteTable
@@ -125,9 +124,3 @@ def _stored(column: pa.Array) -> list[Any]:
 
 def _lacks_zone(time: str) -> bool:
     return len(time) > 10 and not any(sign in time[10:] for sign in "Z+-")
-
-
-def _parsed(value: Any) -> Any:
-    with suppress(TypeError, ValueError):
-        return json.loads(value)
-    return value
