@@ -126,7 +126,10 @@ class ColumnConverter:
             return _casts_from_text(kind, self.spelling)
         # The cast would overflow silently.
         fits = rf"^-?\d{{1,{kind.precision - kind.scale}}}(\.\d{{1,{kind.scale}}})?$"
-        return self.spelling.has_decimal_points and not pc.match_substring_regex(texts, fits).false_count
+        return (
+            self.spelling.has_decimal_points
+            and not pc.match_substring_regex(texts, fits).false_count
+        )
 
     def _timestamps(self, column: pa.Array, codec: Timestamp) -> pa.Array | None:
         source, kind, zone = column.type, codec.arrow, self.spelling.time_zone

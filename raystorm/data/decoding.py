@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from raystorm.data import json_parser
+from raystorm.data.batches import as_array
 from raystorm.data.codecs import Codec, ListOf, MapOf, Pickled, Record
 from raystorm.data.column_conversion import ColumnConverter
 from raystorm.data.conversion import PLAIN, member, parse_json
@@ -81,7 +82,7 @@ class JsonLines:
         if (table := json_parser.parse(block, pa.schema(kind))) is None or len(table) != rows:
             return None
         try:
-            columns = {name: table[name].combine_chunks() for name in self._schema.names}
+            columns = {name: as_array(table[name]) for name in self._schema.names}
             arrays = [
                 self._converter.member(columns, name, codec, rows)
                 for name, codec in self._schema.fields.items()

@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from raystorm.data.conversion import EXACT_FLOATS
 
-#: The work for so many rows stays in the processor's cache.
-_BATCH_ROWS = 2048
+#: Enough for most blocks, whose columns then need not be joined.
+_BATCH_ROWS = 1 << 14
 #: The parser recurses to word an error, and overflows an 8 MiB stack at about 100,000 levels.
 _MAX_BRACKETS = 1 << 15
 _SURROGATES = re.compile(

@@ -36,7 +36,7 @@ class CsvDecoder:
         }
         texts = dict.fromkeys(present, pa.string())
         typed = {name: parsed_by_arrow(codec, layout.spelling) for name, codec in present.items()}
-        #: Whether a row of empty cells is a record, as it is where a program wrote the file.
+        #: Whether a row of empty cells is a record.
         self._keeps_blank_rows = bool(layout.quoted_header) and all(
             codec.nullable or pa.types.is_string(codec.arrow) or is_bytes(codec.arrow)
             for codec in present.values()
@@ -45,7 +45,7 @@ class CsvDecoder:
             self._keeps_blank_rows and layout.width == 1 and present["0"].nullable
         )
         separator = re.escape(layout.separator)
-        self._cell = re.compile(rf'(?:^|{separator}) *("(?:[^"]|"")*"|[^{separator}]*)')
+        self._cell = re.compile(rf'(?:^|{separator})("(?:[^"]|"")*"|[^{separator}]*)')
         #: Tried in turn. One that fails is dropped, since a file's spelling seldom changes.
         self._column_types = [typed, texts]
 
@@ -76,7 +76,7 @@ class CsvDecoder:
                     include_columns=list(kinds),
                     null_values=[""],
                     strings_can_be_null=True,
-                    quoted_strings_can_be_null=False,
+                    quoted_strings_can_be_null=not self._layout.quoted_header,
                 ),
             ).to_batches()
             if self._may_hold_filler(cells):
@@ -122,8 +122,9 @@ class CsvDecoder:
         return self._typed(found, starts)
 
     def _with_nulls(self, cells: list[str], record: str) -> list[str | None]:
-        """An empty cell is null unless it is in quotes, which Python's reader does not tell."""
-        written = self._cell.findall(record) if '""' in record and "" in cells else []
+        """Python's reader does not tell an empty cell from empty text in quotes."""
+        has_empty_text = self._layout.quoted_header and '""' in record
+        written = self._cell.findall(record) if has_empty_text else []
         return [
             cell or ("" if raw == '""' else None)
             for cell, raw in zip_longest(cells, written[: len(cells)])

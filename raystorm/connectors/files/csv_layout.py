@@ -6,14 +6,16 @@ import re
 import reprlib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
+import pyarrow as pa
+
 from raystorm.data.decoding import DecodeError
 from raystorm.data.schema import Schema
-from raystorm.data.spelling import Spelling
+from raystorm.data.spelling import Spelling, is_number
 from raystorm.errors import InputError
 
 _SEPARATORS = ",;\t|"
@@ -29,7 +31,8 @@ class Layout:
     #: For each field, its column, or None if the file lacks it.
     columns: Sequence[int | None]
     spelling: Spelling
-    #: The first line, if it is the header with each name in quotes, as `FileSink` writes it.
+    #: The first line, if the file quotes its header and its text but nothing else, as `FileSink`
+    #: does. Such a file tells empty text from a null, and has no blank rows for show.
     quoted_header: str | None = None
 
     def as_json(self) -> list[Any]:
@@ -68,9 +71,19 @@ def find_layout(
     if spelling.decimal is None and separator == ",":
         spelling = replace(spelling, decimal=".")
     is_padded = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
-    line = separator.join(map(quoted, names))
-    quoted_header = line if header is None and head.startswith(line) else None
+    quoted_header = _header_if_only_text_is_quoted(head, separator, kinds) if before == -1 else None
     return Layout(separator, is_padded, len(names), columns, spelling, quoted_header), -before
+
+
+def _header_if_only_text_is_quoted(
+    head: str, separator: str, kinds: Mapping[int, pa.DataType]
+) -> str | None:
+    """Some programs put every cell in quotes, even a number or a null."""
+    records = islice(records_of(head, separator, strict=False), 2)
+    header, *rows = (separator.join(map(quoted, cells)) for _, cells in records)
+    quotes_all = head[len(header) :].lstrip().startswith(tuple(filter(None, rows)))
+    quotes_numbers = quotes_all and any(map(is_number, kinds.values()))
+    return header if head.startswith(header) and not quotes_numbers else None
 
 
 def quoted(text: str) -> str:

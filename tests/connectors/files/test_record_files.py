@@ -105,6 +105,12 @@ def test_bad_or_unclear_csv_names_the_cause(saved, content, emits, message, max_
         read(rs.CsvFiles(saved(content), emits=emits), max_rows=max_rows)
 
 
+def test_empty_quotes_are_null_where_every_cell_is_quoted(saved):
+    emits = {"n": int, "note": str | None}
+    assert read(rs.CsvFiles(saved('"n","note"\r\n"1",""\r\n'), emits=emits)) == [(1, None)]
+    assert read(rs.CsvFiles(saved('"n","note"\r\n1,""\r\n'), emits=emits)) == [(1, "")]
+
+
 def test_options_settle_what_is_unclear(saved):
     source = rs.CsvFiles(
         saved("(1.234)|01/02/2024 03:00|yes|NA|\n"),
