@@ -28,6 +28,7 @@ from raystorm.errors import (
     UnknownFunctionError,
     UnknownTopologyError,
 )
+from raystorm.expressions.builder import Expr, col, lit, when
 from raystorm.space.defaults import durable_space, temporary_space
 from raystorm.space.errors import QueryError, SpaceError, StreamFullError
 from raystorm.space.space import Space
@@ -73,6 +74,7 @@ __all__ = [
     "DefinitionError",
     "Emit",
     "EmitError",
+    "Expr",
     "Fail",
     "FileSink",
     "Grouped",
@@ -111,8 +113,10 @@ __all__ = [
     "batch_bolt",
     "batch_spout",
     "bolt",
+    "col",
     "collect",
     "durable_space",
+    "lit",
     "origin",
     "rolling",
     "run",
@@ -124,6 +128,7 @@ __all__ = [
     "topologies",
     "trident",
     "web",
+    "when",
 ]
 
 # Loaded on first use, so that building and testing a topology never imports Ray.

@@ -23,16 +23,16 @@ def split_words(column: Any) -> pa.DictionaryArray:
 
     Each value in the dictionary is used, but a word may be there more than once.
     """
-    return _Split(column).words
+    return Split(column).words
 
 
 def split_words_with_parents(column: Any) -> tuple[pa.DictionaryArray, Indices]:
     """`split_words`, and the index of the row that each word is from."""
-    split = _Split(column)
+    split = Split(column)
     return split.words, split.parents()
 
 
-class _Split:
+class Split:
     """Text repeats itself, so only what is distinct gets Arrow's exact but slow Unicode split.
 
     The text is first cut, without a copy, into *pieces* that end with spaces, tabs or their row.

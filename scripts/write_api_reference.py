@@ -29,7 +29,7 @@ OTHERS = (
 )
 #: Users do not construct these.
 HANDED_OUT = {
-    *("Attached", "Counters", "Grouped", "GroupedStream", "KeyState", "Row", "Running"),
+    *("Attached", "Counters", "Expr", "Grouped", "GroupedStream", "KeyState", "Row", "Running"),
     *("StateHandle", "Status", "Stream", "TimedStream", "WindowedStream", *OTHERS[2:]),
 }
 #: Members that only raystorm's own packages call.
@@ -41,10 +41,9 @@ INTERNAL = {
     "Schema": "pack quick_test packed_to_batch rows_to_batch conform concat",
     "Space": "is_folder records",
     "SpaceMap": "guard_with",
-    "Stream": "node scope_keys then repartition keyed_by check_fields with_reentry subscribe "
-    "changes spans check_readable",
+    "Stream": "subscribe changes spans check_readable",
     "Table": "changes",
-    "Topology": "schema_of dead_letters build",
+    "Topology": "add id_of schema_of dead_letters build",
 }
 HEAD = """# API reference
 

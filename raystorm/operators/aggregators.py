@@ -13,17 +13,19 @@ from raystorm.data.keys import is_hashable
 from raystorm.data.nullable import optional
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError
+from raystorm.expressions.builder import Expr
 
 _COUNT = codec_for(int)
 
 
 class BuiltIn(ABC):
-    """Nulls are skipped, as in SQL."""
+    """It is taken of a field or an expression. Nulls are skipped, as in SQL."""
 
-    field: str | None
+    field: str | Expr | None
 
     @abstractmethod
-    def measure(self, given: Schema) -> Measure: ...
+    def measure(self, given: Schema, field: str) -> Measure:
+        """`field` is the one that has its values, or is empty."""
 
     def _refuse(self, codec: Codec) -> DefinitionError:
         return DefinitionError(
@@ -35,20 +37,20 @@ class BuiltIn(ABC):
 class Count(BuiltIn):
     """The number of rows or, given a field, of its values."""
 
-    field: str | None = None
+    field: str | Expr | None = None
 
-    def measure(self, given: Schema) -> Measure:
-        return Measure(_COUNT, (Part("count", optional(_COUNT), self.field),))
+    def measure(self, given: Schema, field: str) -> Measure:
+        return Measure(_COUNT, (Part("count", optional(_COUNT), field or None),))
 
 
 @dataclass(frozen=True)
 class Sum(BuiltIn):
     """The sum of a field, and 0 of no values. An integer sum that overflows is an error."""
 
-    field: str
+    field: str | Expr
 
-    def measure(self, given: Schema) -> Measure:
-        codec = given.fields[self.field]
+    def measure(self, given: Schema, field: str) -> Measure:
+        codec = given.fields[field]
         if pa.types.is_decimal128(codec.arrow):
             total = codec_for(pa.field("sum", pa.decimal128(38, codec.arrow.scale), nullable=False))
         elif pa.types.is_integer(codec.arrow) or pa.types.is_boolean(codec.arrow):
@@ -57,40 +59,40 @@ class Sum(BuiltIn):
             total = codec_for(float)
         else:
             raise self._refuse(codec)
-        return Measure(total, (Part("sum", optional(total), self.field),))
+        return Measure(total, (Part("sum", optional(total), field),))
 
 
 @dataclass(frozen=True)
 class Mean(BuiltIn):
     """The mean of a field as a float, and None of no values."""
 
-    field: str
+    field: str | Expr
 
-    def measure(self, given: Schema) -> Measure:
-        codec, mean = given.fields[self.field], codec_for(float | None)
+    def measure(self, given: Schema, field: str) -> Measure:
+        codec, mean = given.fields[field], codec_for(float | None)
         numbers = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
         if not any(is_number(codec.arrow) for is_number in numbers):
             raise self._refuse(codec)
-        parts = Part("sum", mean, self.field), Part("count", optional(_COUNT), self.field)
+        parts = Part("sum", mean, field), Part("count", optional(_COUNT), field)
         return Measure(mean, parts, "ratio")
 
 
 class _Extreme(BuiltIn):
-    field: str
+    field: str | Expr
     _merge: Merge
 
-    def measure(self, given: Schema) -> Measure:
-        codec = optional(given.fields[self.field])
+    def measure(self, given: Schema, field: str) -> Measure:
+        codec = optional(given.fields[field])
         if codec.mutable:
             raise self._refuse(codec)
-        return Measure(codec, (Part(self._merge, codec, self.field),))
+        return Measure(codec, (Part(self._merge, codec, field),))
 
 
 @dataclass(frozen=True)
 class Min(_Extreme):
     """The least value of a field, and None of no values."""
 
-    field: str
+    field: str | Expr
     _merge = "min"
 
 
@@ -98,7 +100,7 @@ class Min(_Extreme):
 class Max(_Extreme):
     """The greatest value of a field, and None of no values."""
 
-    field: str
+    field: str | Expr
     _merge = "max"
 
 
@@ -106,13 +108,13 @@ class Max(_Extreme):
 class DistinctCount(BuiltIn):
     """The exact number of different values of a field. It keeps them all."""
 
-    field: str
+    field: str | Expr
 
-    def measure(self, given: Schema) -> Measure:
-        codec = given.fields[self.field]
+    def measure(self, given: Schema, field: str) -> Measure:
+        codec = given.fields[field]
         if not is_hashable(codec.arrow):
             raise self._refuse(codec)
-        return Measure(_COUNT, (Part("union", ListOf(codec, nullable=True), self.field),), "length")
+        return Measure(_COUNT, (Part("union", ListOf(codec, nullable=True), field),), "length")
 
 
 class Combiner(ABC):

@@ -6,8 +6,10 @@ from enum import Enum
 from typing import Any
 
 from raystorm.data.schema import SchemaLike
+from raystorm.errors import DefinitionError
 from raystorm.topology.context import Context
-from raystorm.topology.sources import Replay
+from raystorm.topology.declaring import as_spout
+from raystorm.topology.sources import Replay, Source
 
 
 class End(Enum):
@@ -29,6 +31,9 @@ class BatchSpout(ABC):
     replay: Replay = "none"
     #: Seconds from one of its transactions to the next. 0 is as fast as they can be committed.
     interval_s = 0.0
+    #: As for a `Source`. Its partitions are fixed.
+    bounded = True
+    is_auxiliary = False
 
     def partitions(self) -> Sequence[str]:
         """They are dealt to the tasks, and each is asked for every transaction."""
@@ -53,3 +58,14 @@ class BatchSpout(ABC):
 
     def close(self) -> None:  # noqa: B027 - optional
         """Called on an orderly stop."""
+
+
+def as_source(source: Any, emits: SchemaLike) -> Source | BatchSpout:
+    """What a Trident stream can read, from what a user passes."""
+    code = source if isinstance(source, BatchSpout) else as_spout(source, emits)
+    if not isinstance(code, Source | BatchSpout):
+        raise DefinitionError(
+            "a generator or an rs.Spout cannot go back to a position, as a transaction needs. "
+            "Write its rows to a stream in the space, or make it an rs.Source or a BatchSpout"
+        )
+    return code

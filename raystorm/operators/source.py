@@ -149,7 +149,7 @@ class Read(Step):
         """On an endless input, a read that blocks is as silent as reads that find nothing."""
         if not (self._activity and self.clocks and self.idle_s):
             return NEVER
-        if getattr(self.source, "bounded", True):
+        if self.source.bounded:
             return NEVER
         now = self.context.task.host.now()
         name, since = self._activity.awaited or (None, now)

@@ -7,7 +7,7 @@ from raystorm.operators.apply import Apply
 from raystorm.operators.base import visible
 from raystorm.operators.chaining import ChainedApply
 from raystorm.operators.reshape import Repartition
-from raystorm.plan.logical import Node, Nodes
+from raystorm.plan.physical import Node, Nodes
 from raystorm.topology.functions import FunctionBolt, is_async
 from raystorm.topology.groupings import Shuffle
 

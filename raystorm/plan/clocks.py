@@ -10,7 +10,7 @@ from raystorm.operators.windows.stamping import Gate, Pick, Stamp
 from raystorm.operators.windows.timed import Timed
 from raystorm.operators.windows.times import TimeField
 from raystorm.operators.windows.windowing import CountedWindows, Sessions, SlidingWindows
-from raystorm.plan.logical import Nodes
+from raystorm.plan.physical import Nodes
 
 
 def sources_of(nodes: Nodes, name: str) -> frozenset[str]:
@@ -18,7 +18,7 @@ def sources_of(nodes: Nodes, name: str) -> frozenset[str]:
     return frozenset(
         node.name
         for node in nodes.upstream_of(name)
-        if isinstance(node.step, Read) and not getattr(node.step.source, "is_auxiliary", False)
+        if isinstance(node.step, Read) and not node.step.source.is_auxiliary
     )
 
 

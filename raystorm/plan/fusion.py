@@ -10,9 +10,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from raystorm.errors import DefinitionError
-from raystorm.operators.base import Step
 from raystorm.operators.reshape import Repartition
-from raystorm.plan.logical import Node, Nodes
+from raystorm.plan.physical import Node, Nodes
 from raystorm.topology.settings import Options
 
 
@@ -95,23 +94,16 @@ def _parallelism(group: list[Node], default: int, overrides: Sequence[tuple[str,
 
 def _options(nodes: list[Node], parallelism: int) -> Options:
     """The steps take turns in one process, so it needs the most that any of them does."""
-    asked = [options for node in nodes if (options := getattr(node.step, "options", None))]
     demand: dict[str, float] = {}
-    for options in asked:
+    for options in (node.options for node in nodes):
         demand |= {name: max(n, demand.get(name, 0)) for name, n in options.demand.items()}
     return Options(
         parallelism=parallelism,
         num_cpus=demand.pop("CPU", None),
         num_gpus=demand.pop("GPU", None),
         custom_resources=demand,
-        on_driver_node=any(_needs_driver_node(node.step) for node in nodes),
+        on_driver_node=any(node.options.on_driver_node for node in nodes),
     )
-
-
-def _needs_driver_node(step: Step) -> bool:
-    """Its options say so or, if it has none, the state, lookup or sink that it holds."""
-    deciders = [step.options] if hasattr(step, "options") else vars(step).values()
-    return any(getattr(each, "on_driver_node", False) for each in deciders)
 
 
 def _name(stage: list[Node]) -> str:

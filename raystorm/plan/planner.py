@@ -16,7 +16,7 @@ from raystorm.operators.scopes import CALL
 from raystorm.operators.stage import Placed, StageCode
 from raystorm.plan.chains import chained, is_spread_already
 from raystorm.plan.fusion import fuse
-from raystorm.plan.logical import Node, Nodes
+from raystorm.plan.physical import Node, Nodes
 from raystorm.topology.graph import COORDINATOR, Component, Edge
 from raystorm.topology.groupings import Global
 

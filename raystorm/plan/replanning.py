@@ -10,7 +10,7 @@ from raystorm.operators.batch_spout import BatchSpout
 from raystorm.operators.drpc import Reply
 from raystorm.operators.source import Read
 from raystorm.plan import planner
-from raystorm.plan.logical import Nodes
+from raystorm.plan.physical import Nodes
 from raystorm.topology.graph import COORDINATOR, Graph
 from raystorm.topology.naming import look_up
 from raystorm.topology.sources import Source
@@ -70,5 +70,5 @@ def roles_of(planned: planner.Plan, sources: Mapping[str, Source | BatchSpout]) 
         intervals_s={n: s.interval_s for n, s in sources.items() if isinstance(s, BatchSpout)},
         preparers=frozenset(stage for stage, placed in steps if not placed.runs_at_commit),
         writers=frozenset(stage for stage, placed in steps if placed.runs_at_commit),
-        may_revive=any(getattr(each, "is_auxiliary", False) for each in sources.values()),
+        may_revive=any(each.is_auxiliary for each in sources.values()),
     )

@@ -15,7 +15,7 @@ from raystorm.operators.persist import KeptAggregate, Persisting
 from raystorm.operators.reshape import FirstN, Join
 from raystorm.operators.source import Read
 from raystorm.plan.clocks import sources_of, time_of
-from raystorm.plan.logical import Node, Nodes
+from raystorm.plan.physical import Node, Nodes
 
 _IN_STATE = "use persistent_aggregate and read the state, or a window"
 _WITHIN = (
@@ -33,7 +33,7 @@ def is_needed(nodes: Nodes, collected: str | None, written: Iterable[str]) -> bo
             needs.append((node, _WITHIN if isinstance(node.step, Join) else _IN_STATE))
     every = frozenset().union(*(sources_of(nodes, name) for name in nodes))
     for name, read in _reads(nodes, every).items():
-        if _sets_cuts(read) or not getattr(read.source, "bounded", True):
+        if _sets_cuts(read) or not read.source.bounded:
             if not needs:
                 return False
             node, advice = needs[0]

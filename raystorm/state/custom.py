@@ -18,6 +18,8 @@ class State:
 
     kind: Kind = "plain"
     parallelism: int | None = None
+    #: Keep its tasks on the node that started the topology, such as to use a file there.
+    on_driver_node = False
 
     def open(self, context: Context, shard: int) -> None:
         """Load this shard. Called before anything else."""

@@ -21,6 +21,8 @@ class Lookup(ABC):
 
     #: The fields that it adds to a row.
     emits: SchemaLike
+    #: Keep its tasks on the node that started the topology, such as to use a file there.
+    on_driver_node = False
 
     def prepare(self, context: Context) -> None:  # noqa: B027 - optional
         """Connect."""

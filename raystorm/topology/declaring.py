@@ -49,6 +49,11 @@ def options_of(code: Any, keywords: Mapping[str, Any]) -> Options:
     return from_keywords(Options, {**attributes, **declared, **keywords})
 
 
+def asked_parallelism(code: Any, keywords: Mapping[str, Any]) -> int | None:
+    """None if neither the keywords nor the code say."""
+    return keywords.get("parallelism", getattr(code, "parallelism", None))
+
+
 def streams_of(code: Any, emits: SchemaLike) -> dict[str, Schema]:
     declared = dict(getattr(code, "streams", {}))
     emits = getattr(code, "emits", None) if emits is None else emits

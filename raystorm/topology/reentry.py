@@ -16,7 +16,6 @@ from raystorm.topology.sources import Position, Reader, Replay, Source
 class Reentry(Source):
     replay: Replay = "transactional"
     bounded = False
-    #: A topology whose other input has ended is drained once this has nothing more for now.
     is_auxiliary = True
 
     def __init__(self, stream: str, emits: Schema, *, is_lazy: bool = False) -> None:

@@ -62,6 +62,8 @@ class Source(ABC):
     unlisted_are_gone = False
     #: What `lag` counts.
     lag_unit = "rows"
+    #: True for released dead letters, which a topology does not wait for once its input has ended.
+    is_auxiliary = False
 
     @abstractmethod
     def partitions(self) -> Sequence[str]:

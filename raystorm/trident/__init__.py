@@ -17,11 +17,8 @@ from raystorm.operators.windows.kinds import Counted, Interval, Session, Sliding
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup, SqlLookup, TableLookup
 from raystorm.state.maps import BackingMap, SpaceMap
-from raystorm.trident.aggregating import GroupedStream
-from raystorm.trident.persisting import StateHandle
-from raystorm.trident.streams import Stream, TimedStream
+from raystorm.trident.streams import GroupedStream, StateHandle, Stream, TimedStream, WindowedStream
 from raystorm.trident.topology import Topology
-from raystorm.trident.windowing import WindowedStream
 
 __all__ = [
     "END",

@@ -1,62 +1,59 @@
 """The operations on a Trident stream. Each returns a new stream, and leaves this one usable."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from raystorm.data.codecs import ListOf
-from raystorm.data.schema import Schema, SchemaLike
+from raystorm.data.schema import SchemaLike
 from raystorm.errors import DefinitionError
-from raystorm.operators.apply import Apply, Mode
-from raystorm.operators.base import Step, visible
-from raystorm.operators.reshape import Explode, How, Join, Pass, Project, Repartition
-from raystorm.operators.scopes import CALL
-from raystorm.operators.source import Read
+from raystorm.expressions.builder import Expr, named_trees
+from raystorm.operators.apply import Mode
+from raystorm.operators.reshape import How
 from raystorm.operators.windows.kinds import Interval, Seconds, Session, Sliding, Window
-from raystorm.operators.windows.stamping import Pick
-from raystorm.plan.logical import Node
-from raystorm.space import dead_letters
+from raystorm.plan import logical
+from raystorm.plan.logical import Aggregators, PersistKeywords, TimedKeywords
+from raystorm.plan.lowering import schemas
+from raystorm.plan.lowering.windows import window_times
+from raystorm.state.blocks import DEFAULT_CACHE_BYTES
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
+from raystorm.state.maps import BackingMap, Kind
 from raystorm.topology import checks, groupings
-from raystorm.topology.declaring import check_bolt, options_of, streams_of
-from raystorm.topology.functions import as_bolt, default_name
+from raystorm.topology.functions import default_name
 from raystorm.topology.naming import blaming
-from raystorm.topology.reentry import Reentry
-from raystorm.topology.settings import OnError, OptionKeywords, Options
-from raystorm.trident import aggregating, persisting, schemas, windowing
-from raystorm.trident.aggregating import GroupedStream
-from raystorm.trident.persisting import PersistKeywords, StateHandle
-from raystorm.trident.windowing import TimedKeywords, WindowedStream
+from raystorm.topology.settings import OnError, OptionKeywords
+from raystorm.trident.builder import Output
 
 if TYPE_CHECKING:
     from raystorm.connectors.database.upsert import Upsert
     from raystorm.connectors.files.sink import FileSink
-    from raystorm.trident.topology import Topology
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(Output):
     """Rows in transactions or, from `drpc`, in calls. Aggregates and joins range over one of those.
 
     A function is row code or batch code, a plain or async function or an `rs.Bolt`, as in a plain
     topology. Its `emits` and options come from its declaration or from keywords.
     """
 
-    topology: "Topology" = field(repr=False)
-    #: The name of the step that produces it.
-    label: str
-    #: The fields by which its rows are known to be partitioned.
-    keys: tuple[str, ...] = ()
+    # Expressions
 
-    @property
-    def node(self) -> Node:
-        return self.topology.nodes[self.label]
+    def select(
+        self,
+        *fields: str | Expr,
+        on_error: OnError = "stop",
+        step_name: str | None = None,
+        **named: Any,
+    ) -> "Stream":
+        """Just these fields and expressions. Its dead letters are kept under `step_name`."""
+        return self._select(fields, named, False, step_name, {"on_error": on_error})
 
-    @property
-    def schema(self) -> Schema:
-        return visible(self.node.schema)
+    def with_columns(
+        self, *fields: Expr, on_error: OnError = "stop", step_name: str | None = None, **named: Any
+    ) -> "Stream":
+        """`select`, but the other fields stay. An expression replaces any field of its name."""
+        return self._select(fields, named, True, step_name, {"on_error": on_error})
 
     # Functions
 
@@ -99,7 +96,9 @@ class Stream:
     def filter(
         self, function: Any, *, name: str | None = None, **options: Unpack[OptionKeywords]
     ) -> "Stream":
-        """Keep the rows for which it returns true. Batch code returns a column of booleans."""
+        """Keep the rows for which an expression or a function is true. Batch code gives a mask."""
+        if isinstance(function, Expr):
+            return self._then(logical.Filter(function.tree, name, options))
         return self._apply("filter", function, None, name, options)
 
     def peek(
@@ -112,63 +111,46 @@ class Stream:
 
     def project(self, *fields: str, **renamed: str) -> "Stream":
         """Keep these fields, then those given as `new_name="old_name"`."""
-        sources = {**{name: name for name in fields}, **renamed}
-        self.check_fields("project", list(sources.values()))
-        schema = Schema({new: self.schema.fields[old] for new, old in sources.items()})
-        kept = all(sources.get(key) == key for key in self.keys)
-        return self.then("project", Project({**sources, CALL: CALL}), schema, keeps_keys=kept)
+        return self._then(logical.Project({name: name for name in fields} | renamed))
 
     def explode(self, field: str, *, into: str | None = None) -> "Stream":
         """A copy of the row for each item of a list field, which is replaced by the item."""
-        self.check_fields("explode", [field])
-        codec = self.schema.fields[field]
-        if not isinstance(codec, ListOf):
-            raise DefinitionError(f"explode: {field!r} is {codec.label}, not a list")
-        schema = Schema(self.schema.fields | {field: codec._item})
-        items = self.then("explode", Explode(field), schema, keeps_keys=field not in self.keys)
-        others = [name for name in schema.names if name != field]
-        return items.project(*others, **{into: field}) if into else items
+        return self._then(logical.Explode(field, into))
 
     # Partitioning
 
     def parallelism(self, tasks: int) -> "Stream":
-        """Run this step's stage, which is all between two repartitions, as that many tasks."""
-        self.topology.nodes[self.label] = replace(
-            self.node, hint=Options(parallelism=tasks).parallelism
-        )
-        return self
+        """The same rows in that many tasks, with all steps as far as a repartition each way.
+
+        If this stream is used elsewhere too, it keeps its own tasks, and the rows move to new ones.
+        """
+        return self._then(logical.Parallelism(tasks))
 
     def shuffle(self) -> "Stream":
-        return self.repartition(groupings.Shuffle(), "shuffle")
+        return self._then(logical.Repartition(groupings.Shuffle()))
 
-    def partition_by(self, key: str, *keys: str) -> "Stream":
+    def partition_by(self, *keys: str | Expr, **named: Expr) -> "Stream":
         """Rows with equal keys go to the same task."""
-        keys = (key, *keys)
-        with blaming("partition_by"):
-            checks.check_keys(keys, self.node.schema, self.label)
-        moved = self.repartition(groupings.Fields(keys), f"partition by {', '.join(keys)}")
-        return replace(moved, keys=keys)
+        stream, names = self._with_keys(keys, named)
+        return stream._then(logical.Repartition(groupings.Fields(names)))
 
     def global_(self) -> "Stream":
         """All rows go to one task."""
-        return self.repartition(groupings.Global(), "global", fixed=1)
+        return self._then(logical.Repartition(groupings.Global()))
 
     def batch_global(self) -> "Stream":
         """All rows of one transaction go to one task, and those of the next to another."""
-        return self.repartition(groupings.Direct(), "batch global")
+        return self._then(logical.Repartition(groupings.Direct()))
 
     def broadcast(self) -> "Stream":
         """Every task gets every row."""
-        return self.repartition(groupings.All(), "broadcast")
+        return self._then(logical.Repartition(groupings.All()))
 
     # Several streams
 
     def merge(self, *others: "Stream") -> "Stream":
         """The rows of all. Fields are matched by name if the names agree, else by position."""
-        with blaming("merge"):
-            aligned = [self, *(self._alike(other) for other in others)]
-            schema = schemas.merged([stream.schema for stream in aligned])
-        return self.then("merge", Pass(), schema, others=aligned[1:])
+        return self._then(logical.Merge(), *others)
 
     def join(
         self,
@@ -186,32 +168,17 @@ class Stream:
         sources that end, or else those of one transaction or call. The result has the key, any
         window's `start` and `end`, this stream's other fields, then the other's.
         """
-        keys = schemas.names(on)
-        theirs = schemas.names(right_on or on)
-        with blaming("join"):
-            self._check_same_scope(other)
-            checks.check_keys(keys, self.schema, self.label)
-            checks.check_keys(theirs, other.schema, other.label)
-            schema = schemas.joined(self.schema, keys, other.schema, theirs, how)
-        if theirs != keys:
-            rest = [name for name in other.schema.names if name not in theirs]
-            other = other.project(*rest, **dict(zip(keys, theirs, strict=True)))
-        if within is not None:
-            with blaming("join"):
-                return windowing.join(self, other, keys, schema, how, within, options)
-        for name in options.keys() - {"parallelism"}:
-            raise DefinitionError(f"join: with no within=..., there is no option {name!r}")
-        left, right = self.keyed_by(keys), other.keyed_by(keys)
-        parallelism = options.get("parallelism")
-        step = Join(self.scope_keys + keys, how)
-        return left.then("join", step, schema, others=[right], keeps_keys=True, hint=parallelism)
+        keys, theirs = schemas.names(on), schemas.names(right_on or on)
+        return self._then(logical.Join(keys, theirs, how, within, options), other)
 
     # Aggregates
 
-    def group_by(self, key: str, *keys: str) -> GroupedStream:
+    def group_by(self, *keys: str | Expr, **named: Expr) -> "GroupedStream":
+        """A key is a field, or an expression, which becomes one as in `with_columns`."""
+        stream, names = self._with_keys(keys, named)
         with blaming("group_by"):
-            checks.check_keys((key, *keys), self.schema, self.label)
-        return GroupedStream(self, (key, *keys))
+            checks.check_keys(names, stream.schema, stream.label)
+        return GroupedStream(stream, names)
 
     def aggregate(self, *general: Any, **named: Any) -> "Stream":
         """One result for each transaction or call, even one with no rows.
@@ -219,11 +186,11 @@ class Stream:
         Built-in aggregators, combiners and reducers are given as `field=aggregator`. A general
         `Aggregator` names its own fields, which come last.
         """
-        return aggregating.aggregate(self, (), general, named, moves_rows=True)
+        return GroupedStream(self, ()).aggregate(*general, **named)
 
     def partition_aggregate(self, *general: Any, **named: Any) -> "Stream":
         """`aggregate`, by each task for its own rows."""
-        return aggregating.aggregate(self, (), general, named, moves_rows=False)
+        return self._then(logical.Aggregate((), Aggregators(general, named), is_partial=True))
 
     def first_n(
         self, count: int, by: str | Sequence[str] = (), *, reverse: bool = False
@@ -235,7 +202,7 @@ class Stream:
 
     def event_time(
         self,
-        field: str,
+        field: str | Expr,
         *,
         lag_s: Seconds,
         idle_s: Seconds = 30.0,
@@ -251,29 +218,20 @@ class Stream:
         watermark. A partition that is silent for `idle_s` holds none back once others go on without
         it. When all are silent time stands still or, with `close_when_idle`, goes on by the clock.
         """
-        self.check_fields("event_time", [field])
-        with blaming("event_time"):
-            judged = windowing.stamped(
-                self,
-                field,
-                on_error,
-                lag_s=lag_s,
-                idle_s=idle_s,
-                max_jump_s=max_jump_s,
-                max_future_s=max_future_s,
-                close_when_idle=close_when_idle,
-            )
-        return TimedStream(self.topology, judged.then("on time", Pick(False), self.schema).label)
+        stream, (name,) = self._with_keys([field], {})
+        limits = lag_s, idle_s, max_jump_s, max_future_s
+        on_time = stream._then(logical.EventTime(name, *limits, close_when_idle, on_error))
+        return TimedStream(self.topology, on_time.id)
 
     def window(
         self, window: Window, *, early_s: Seconds | None = None, **options: Unpack[TimedKeywords]
-    ) -> WindowedStream:
+    ) -> "WindowedStream":
         """Windows of all rows. See `GroupedStream.window`."""
         return GroupedStream(self, ()).window(window, early_s=early_s, **options)
 
     # State
 
-    def persistent_aggregate(self, name: str, /, **named: Any) -> StateHandle:
+    def persistent_aggregate(self, name: str, /, **named: Any) -> "StateHandle":
         """One running aggregate of all rows. See `GroupedStream.persistent_aggregate`."""
         return GroupedStream(self, ()).persistent_aggregate(name, **named)
 
@@ -286,30 +244,26 @@ class Stream:
         key: str | Sequence[str] | None = None,
         emits: SchemaLike = None,
         **options: Unpack[PersistKeywords],
-    ) -> StateHandle:
+    ) -> "StateHandle":
         """Update a `State` of your own with each transaction, in order.
 
         `updater(state, rows)` is given one shard and its rows: a list, or a batch if it is declared
         with `@rs.batch_bolt`. What it returns or yields are the new values. `key` defaults to the
         fields that the stream is partitioned by.
         """
-        keys = self.keys if key is None else schemas.names(key)
-        with blaming(f"state {name!r}"):
-            return persisting.partition_persist(self, name, state, updater, keys, emits, options)
+        keys = None if key is None else schemas.names(key)
+        return StateHandle(self._then(logical.Persist(name, state, updater, keys, emits, options)))
 
     def write_to(
         self, sink: "FileSink | Upsert", *, name: str | None = None, exactly_once: bool = True
     ) -> None:
         """Write each transaction's rows. `name` is that of the sink's state in the space."""
-        # Not at the top, or every task would load the sinks' libraries.
-        from raystorm.trident import sinks
-
-        sinks.write_to(self, sink, name=name, exactly_once=exactly_once)
+        self._then(logical.Write(name or default_name(sink), sink, exactly_once))
 
     def state_query(
         self,
-        state: StateHandle | Lookup,
-        *keys: str,
+        state: "StateHandle | Lookup",
+        *keys: str | Expr,
         function: Callable[[Any, Any], Any] | None = None,
         emits: SchemaLike = None,
     ) -> "Stream":
@@ -318,127 +272,153 @@ class Stream:
         A state of your own is read by `function(state, row)`, which emits as in `each`. It is
         called on the shard that has the key or, with no key given, on every shard.
         """
-        with blaming("state_query"):
-            checks.check_keys(keys, self.schema, self.label)
-            return persisting.state_query(self, state, keys, function, emits)
+        if isinstance(state, StateHandle) and state.new_values.topology is self.topology:
+            held: logical.NodeId | Lookup = state.new_values.id
+        elif isinstance(state, Lookup):
+            held = state
+        else:
+            raise DefinitionError(
+                f"state_query: {state!r} is neither a state of this topology nor a trident.Lookup"
+            )
+        stream, names = self._with_keys(keys, {}) if keys else (self, ())
+        return stream._then(logical.Query(held, names, function, emits))
 
-    # For building further operations
+    def reply(self) -> None:
+        """Make these rows the answer of their DRPC function. It is needed only if that branches."""
+        self._then(logical.Reply())
 
-    @property
-    def scope_keys(self) -> tuple[str, ...]:
-        """The hidden key that keeps concurrent DRPC calls apart."""
-        return (CALL,) if self.node.function else ()
-
-    def then(
-        self,
-        name: str,
-        step: Step,
-        schema: Schema,
-        *,
-        others: Sequence["Stream"] = (),
-        keeps_keys: bool = False,
-        rename: bool | None = None,
-        **placement: Any,
-    ) -> "Stream":
-        """Add a step that reads this stream, and perhaps others.
-
-        `rename` is given only with a name of the user's. Others go in brackets, out of the way.
-        """
-        name = f"({name})" if rename is None else name
-        full = Schema(self.node.schema.select(self.scope_keys).fields | schema.fields)
-        inputs = tuple(stream.label for stream in (self, *others))
-        node = Node(name, step, inputs, full, self.node.function, **placement)
-        label = self.topology.nodes.add(node, rename=rename is not False)
-        return Stream(self.topology, label, self.keys if keeps_keys else ())
-
-    def repartition(self, grouping: groupings.Grouping, label: str, **placement: Any) -> "Stream":
-        name = label.split()[0]
-        return self.then(name, Repartition(grouping, label), self.node.schema, **placement)
-
-    def keyed_by(self, keys: tuple[str, ...]) -> "Stream":
-        """Partitioned by these keys or, with none, in one task. Rows move only if they must."""
-        if not keys:
-            return self.global_()
-        return self if self.keys == keys else self.partition_by(*keys)
-
-    def check_fields(self, operation: str, fields: Sequence[str]) -> None:
-        with blaming(operation):
-            checks.check_fields(fields, self.schema, "names", self.label)
+    def _then(self, node: logical.Node, *others: "Stream") -> "Stream":
+        inputs = tuple(map(self.topology.id_of, (self, *others)))
+        return Stream(self.topology, self.topology.add(replace(node, inputs=inputs)))
 
     def _apply(
-        self,
-        mode: Mode,
-        function: Any,
-        emits: SchemaLike,
-        name: str | None,
-        keywords: Mapping[str, Any],
+        self, mode: Mode, code: Any, emits: SchemaLike, name: str | None, options: Mapping[str, Any]
     ) -> "Stream":
-        label = name or default_name(function)
-        with blaming(f"{mode}({label})"):
-            code = as_bolt(function)
-            options = options_of(code, keywords)
-            check_bolt(code, options)
-            streams = streams_of(code, emits)
-            made = schemas.made_by(mode, code, options, streams, self.schema)
-            if code.expects is not None:
-                checks.check_expected(Schema.of(code.expects), self.schema, self.label)
-            schema = self.node.schema if made is None else made
-            if mode == "each" and made is not None:
-                schema = schemas.extended(self.node.schema, made)
-            keeps_letters = options.on_error == "dead_letter" and not self.node.function
-            given = self.with_reentry(label) if keeps_letters else self
-            return given.then(
-                label,
-                Apply(
-                    mode,
-                    code,
-                    options if keeps_letters else replace(options, on_error="stop"),
-                    made,
-                ),
-                schema,
-                keeps_keys=mode not in ("map", "flat_map"),
-                rename=name is None and not keeps_letters,
-                hint=keywords.get("parallelism", getattr(code, "parallelism", None)),
-            )
+        if isinstance(code, Expr):
+            raise DefinitionError(f"{mode} takes a function; put {code} in select or with_columns")
+        return self._then(logical.Apply(mode, code, emits, name, options))
 
-    def with_reentry(self, step: str, *, is_lazy: bool = False) -> "Stream":
-        """These rows, and those dead letters of a step that are released."""
-        topology = self.topology
-        source = Reentry(
-            dead_letters.stream_name(topology.name, step), self.schema, is_lazy=is_lazy
-        )
-        read = Node(
-            dead_letters.reentry_name(step),
-            Read(source, self.schema, Options(), None),
-            (),
-            self.schema,
-        )
-        letters = windowing.readmitted(Stream(topology, topology.nodes.add(read)), self, step)
-        if self.keys:
-            letters = letters.partition_by(*self.keys)
-        return self.then("merge", Pass(), self.schema, others=[letters], keeps_keys=True)
+    def _select(
+        self,
+        fields: Sequence[str | Expr],
+        named: Mapping[str, Any],
+        keeps_others: bool,
+        name: str | None,
+        options: Mapping[str, Any],
+    ) -> "Stream":
+        trees = named_trees(fields, named, self.schema.names)
+        return self._then(logical.Select(trees, keeps_others, name, options))
 
-    def _alike(self, other: "Stream") -> "Stream":
-        self._check_same_scope(other)
-        ours, theirs = self.schema.names, other.schema.names
-        if len(ours) != len(theirs):
-            raise DefinitionError(
-                f"the streams have different fields: {self.schema}, {other.schema}"
-            )
-        if set(ours) == set(theirs):
-            return other if ours == theirs else other.project(*ours)
-        return other.project(**dict(zip(ours, theirs, strict=True)))
-
-    def _check_same_scope(self, other: "Stream") -> None:
-        if other.topology is not self.topology or other.node.function != self.node.function:
-            raise DefinitionError(
-                f"{self.label!r} and {other.label!r} must both be transactional streams of one "
-                "topology, or parts of one DRPC function; to combine the two kinds, use state_query"
-            )
+    def _with_keys(
+        self, keys: Sequence[str | Expr], named: Mapping[str, Any]
+    ) -> tuple["Stream", tuple[str, ...]]:
+        """This stream with a field for each key that is an expression, and the keys' names."""
+        if not keys and not named:
+            raise DefinitionError("give at least one key")
+        computed = [key for key in keys if not isinstance(key, str)]
+        if not computed and not named:
+            return self, tuple(map(str, keys))
+        names = tuple(named_trees(keys, named, self.schema.names))
+        return self._select(computed, named, True, None, {}), names
 
 
 class TimedStream(Stream):
     @cached_property
     def late(self) -> Stream:
         """The rows that are too late, or dated too far ahead. Unread, they are dead letters."""
-        return Stream(self.topology, self.node.inputs[0]).then("late", Pick(True), self.schema)
+        return Stream(self.topology, self.topology.add(logical.Late(self.id)))
+
+
+@dataclass(frozen=True)
+class GroupedStream:
+    stream: Stream
+    keys: tuple[str, ...]
+
+    def aggregate(self, *general: Any, **named: Any) -> Stream:
+        """The key and the results, for each group of each transaction or call."""
+        return self.stream._then(logical.Aggregate(self.keys, Aggregators(general, named)))
+
+    def window(
+        self, window: Window, *, early_s: Seconds | None = None, **options: Unpack[TimedKeywords]
+    ) -> "WindowedStream":
+        """Windows of each key's rows, across transactions. Call `aggregate` on the result.
+
+        With `early_s`, open windows are reported that often too, and results have a field `final`.
+        """
+        window_times(self.stream.topology.lowering.outputs[self.stream.id], window, options)
+        node = logical.Window(self.keys, window, early_s, options, Aggregators((), {}))
+        return WindowedStream(self.stream, node)
+
+    def process(
+        self,
+        function: Any,
+        *,
+        emits: SchemaLike = None,
+        keeps: Any = None,
+        expire_s: Seconds | None = None,
+        on_error: OnError = "stop",
+        transient: tuple[type[BaseException], ...] = (),
+        timeout_s: float | None = None,
+        **options: Unpack[TimedKeywords],
+    ) -> Stream:
+        """What a `KeyedFunction`, or a plain `function(row, state)`, makes of each key's rows.
+
+        `keeps` is the type of a key's value, which is forgotten `expire_s` after its last row.
+        """
+        calls = {"on_error": on_error, "transient": transient, "timeout_s": timeout_s}
+        node = logical.Process(self.keys, function, emits, keeps, expire_s, calls, options)
+        return self.stream._then(node)
+
+    def first_n(self, count: int, by: str | Sequence[str] = (), *, reverse: bool = False) -> Stream:
+        """The first rows of each group, in ascending order of `by`; nulls last."""
+        return self.stream._then(logical.FirstN(self.keys, count, schemas.names(by), reverse))
+
+    def persistent_aggregate(
+        self,
+        name: str,
+        /,
+        *,
+        backing: BackingMap | None = None,
+        kind: Kind | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_keys: int = 100_000,
+        parallelism: int | None = None,
+        exactly_once: bool = True,
+        transient: tuple[type[BaseException], ...] = (),
+        **named: Any,
+    ) -> "StateHandle":
+        """Keep a running aggregate for each key, as the state `name`, given as `field=aggregator`.
+
+        It lives in the space, behind a cache of `cache_bytes` for each task that reads it. Given a
+        `backing` map or a `kind`, it lives there, by Storm's rules, behind `cache_keys` entries.
+        """
+        options = PersistKeywords(exactly_once=exactly_once, transient=transient)
+        if parallelism is not None:
+            options["parallelism"] = parallelism
+        node = logical.PersistAggregate(
+            name, self.keys, Aggregators((), named), backing, kind, cache_bytes, cache_keys, options
+        )
+        return StateHandle(self.stream._then(node))
+
+
+@dataclass(frozen=True)
+class WindowedStream:
+    stream: Stream
+    #: It has no aggregators yet.
+    node: logical.Window
+
+    def aggregate(self, *general: Any, **named: Any) -> Stream:
+        """The key, `start`, `end` and the results, once for each window that has rows."""
+        return self.stream._then(replace(self.node, aggregators=Aggregators(general, named)))
+
+
+@dataclass(frozen=True)
+class StateHandle:
+    """A state of the topology, to pass to `state_query` or `Running.state`."""
+
+    #: What each commit wrote: for an aggregate, the key and new values of each key it touched.
+    new_values: Stream
+
+    @property
+    def name(self) -> str:
+        return self.new_values.label

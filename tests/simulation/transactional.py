@@ -252,10 +252,13 @@ class TridentModel(Model):
         self._add(part, stream, new_values, flow, is_monotone=False)
 
     def _sources_of(self, flow):
-        return {node.name for node in self.app.nodes.upstream_of(flow.stream.label)} & {"X", "Y"}
+        return {node.name for node in self.app.lowering.steps.upstream_of(flow.stream.label)} & {
+            "X",
+            "Y",
+        }
 
     def _origins(self, flow):
-        return sources_of(self.app.nodes, flow.stream.label)
+        return sources_of(self.app.lowering.steps, flow.stream.label)
 
     # What user code calls
 

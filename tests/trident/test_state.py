@@ -173,7 +173,7 @@ def test_a_global_aggregate_is_read_by_another_process(tmp_path):
 
 
 def run(app, space, rows):
-    with Simulation(app, space=space, replace={app.nodes["numbers"].name: rows}) as sim:
+    with Simulation(app, space=space, replace={"numbers": rows}) as sim:
         sim.drain()
         return sim.state("state").to_dict()
 

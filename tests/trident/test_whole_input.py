@@ -49,7 +49,7 @@ def in_two_halves(topology, stream, between=lambda sim: None):
     with Simulation(topology, collect=[stream]) as sim:
         sim.advance(2)
         between(sim)
-        for node in topology.nodes.values():
+        for node in topology.lowering.steps.values():
             if not node.inputs:
                 node.step.source.gate.is_open = True
         sim.drain()

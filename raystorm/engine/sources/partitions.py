@@ -68,7 +68,7 @@ class Partitions:
     @property
     def is_spent(self) -> bool:
         """Whether it need not keep the topology from being drained."""
-        return self.ended or (self._is_idle and getattr(self._source, "is_auxiliary", False))
+        return self.ended or (self._is_idle and self._source.is_auxiliary)
 
     def prepare(self) -> None:
         self._retry("prepare", partial(self._source.prepare, self._task.context), tries=1)

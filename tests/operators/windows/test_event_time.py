@@ -96,8 +96,10 @@ def test_files_read_in_segments_lose_no_row_and_close_as_they_go(
     rows = [{"key": chance.choice("abc"), "time": n + 5 * chance.random()} for n in range(1500)]
     for part in range(files):
         (tmp_path / f"{part}.json").write_text("\n".join(map(json.dumps, rows[part::files])))
-    counts = runpy.run_path(str(EXAMPLES / "windows.py"))["build"](tmp_path, Tumbling(50), 5, tasks)
-    next(iter(counts.topology.nodes.values())).step.transaction_rows = 60
+    app = trident.Topology("windows", parallelism=tasks)
+    files = rs.JsonLinesFiles(tmp_path, emits={"key": str, "time": float})
+    events = app.stream(files, transaction_rows=60).event_time("time", lag_s=5)
+    counts = events.group_by("key").window(Tumbling(50)).aggregate(count=Count())
     closings = counts.aggregate(n=Count())
     results, closed = drained(counts.topology, counts, closings)
     expected = Counter((row["key"], row["time"] // 50 * 50) for row in rows)

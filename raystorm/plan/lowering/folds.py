@@ -1,8 +1,8 @@
 """Turns the aggregators that a user names into a fold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,27 +13,28 @@ from raystorm.data.groups import Groups
 from raystorm.data.nullable import optional
 from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
+from raystorm.expressions.builder import Expr
 from raystorm.operators.aggregators import Aggregator, BuiltIn, Combiner, Reducer
 from raystorm.operators.row_folds import GroupedRows
-from raystorm.trident import schemas
+from raystorm.plan.logical import Aggregators, Select
+from raystorm.plan.lowering import rows, schemas
+from raystorm.plan.lowering.flow import Flow
 
-if TYPE_CHECKING:
-    from raystorm.trident.streams import Stream
 
-
-def lowered(
-    stream: "Stream", keys: tuple[str, ...], general: Sequence[Any], named: Mapping[str, Any]
-) -> tuple[Fold, dict[str, Reducer]]:
+def fold_of(
+    flow: Flow, keys: tuple[str, ...], aggregators: Aggregators
+) -> tuple[Flow, Fold, dict[str, Reducer]]:
+    """The rows to fold, with a hidden field for each expression; the fold; and its reducers."""
+    general, named = aggregators.general, aggregators.named
     if not general and not named:
         raise DefinitionError("it needs an aggregator, such as count=trident.Count()")
     for aggregator in general:
         if not isinstance(aggregator, Aggregator):
             raise DefinitionError(f"give {aggregator!r} a field name, as in total=trident.Sum('x')")
-    measures, reducers = {}, {}
+    flow, measures, reducers = _with_operands(flow, named), {}, {}
     for name, aggregator in named.items():
         if isinstance(aggregator, BuiltIn):
-            stream.check_fields(name, [aggregator.field] if aggregator.field else [])
-            measures[name] = aggregator.measure(stream.schema)
+            measures[name] = _measure(name, aggregator, flow)
             continue
         if not isinstance(aggregator, Combiner | Reducer):
             raise DefinitionError(
@@ -45,12 +46,32 @@ def lowered(
             reducers[name] = aggregator
             measures[name] = Measure(codec, (Part("last", codec),))
             continue
-        from_rows = FromRows(stream.schema, partial(_combined, aggregator, codec, stream.schema))
+        from_rows = FromRows(flow.schema, partial(_combined, aggregator, codec, flow.schema))
         part = Part("custom", codec, None, aggregator.combine, aggregator.zero, from_rows)
         measures[name] = Measure(codec, (part,))
-    fold = Fold(stream.node.schema.select(stream.scope_keys + keys), measures)
+    fold = Fold(flow.node.schema.select(flow.scope_keys + keys), measures)
     schemas.extended(fold.keys, fold.values)
-    return fold, reducers
+    return flow, fold, reducers
+
+
+def _with_operands(flow: Flow, named: Mapping[str, Any]) -> Flow:
+    trees = {
+        _operand(name): each.field.tree
+        for name, each in named.items()
+        if isinstance(each, BuiltIn) and isinstance(each.field, Expr)
+    }
+    return rows.select(Select(trees, keeps_others=True), flow) if trees else flow
+
+
+def _operand(name: str) -> str:
+    return f"__{name}"
+
+
+def _measure(name: str, aggregator: BuiltIn, flow: Flow) -> Measure:
+    if isinstance(aggregator.field, Expr):
+        return aggregator.measure(flow.node.schema, _operand(name))
+    flow.check_fields(name, [aggregator.field] if aggregator.field else [])
+    return aggregator.measure(flow.schema, aggregator.field or "")
 
 
 def _combined(

@@ -1,4 +1,4 @@
-"""Writing a Trident stream to one of the built-in sinks, exactly once."""
+"""The step that writes a stream to a `FileSink`, exactly once."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -7,48 +7,22 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from raystorm.connectors.database.upsert import Upsert
 from raystorm.connectors.files.journal import Journal
 from raystorm.connectors.files.sink import FileSink
 from raystorm.connectors.files.writing import Draft
-from raystorm.data.schema import Schema
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Barrier, Message
 from raystorm.engine.transactions.protocol import Begin, Transaction
 from raystorm.engine.user_code.retry import retry
-from raystorm.errors import DefinitionError
 from raystorm.operators.base import StepContext
 from raystorm.operators.persist import Persisting
 from raystorm.operators.scopes import Scope
 from raystorm.space.state_layout import StateDescription
-from raystorm.topology.functions import default_name
-from raystorm.topology.naming import blaming
-from raystorm.trident.persisting import check_guarantee
-from raystorm.trident.streams import Stream
 
 # How soon to look again for the commit of rows that are due.
 _RECHECK_S = 0.05
 # A transaction with this share of a full file gets its own, which spares writing its rows twice.
 _WORTH_A_FILE = 0.25
-
-
-def write_to(
-    stream: Stream, sink: FileSink | Upsert, *, name: str | None = None, exactly_once: bool = True
-) -> None:
-    """See `Stream.write_to`."""
-    name = name or default_name(sink)
-    stream.topology.written.add(stream.label)
-    if isinstance(sink, Upsert):
-        stream.partition_persist(
-            name, sink.state(), sink.update, key=sink.key, exactly_once=exactly_once
-        )
-        return
-    with blaming(f"sink {name!r}"):
-        if not isinstance(sink, FileSink):
-            raise DefinitionError(f"it is a FileSink or an Upsert, not {type(sink).__name__}")
-        check_guarantee(stream, "opaque", exactly_once=exactly_once)
-        sink.writer.check_fields(stream.schema.arrow)
-        stream.then(name, _WriteFiles(sink, stream.schema.names), Schema({}), rename=False)
 
 
 class _Staged(NamedTuple):
@@ -67,7 +41,7 @@ class _Gathered:
 
 
 @dataclass
-class _WriteFiles(Persisting):
+class WriteFiles(Persisting):
     """Not a `State`, which is told neither its attempt's fence nor that time has passed."""
 
     sink: FileSink
@@ -92,7 +66,7 @@ class _WriteFiles(Persisting):
     def on_message(self, message: Message) -> None:
         if isinstance(message, Begin):
             self._fence = message.fence
-        # Only now is it settled what an earlier task or run committed, and a sweep is an end.
+        # Only now is it settled what an earlier task or run committed, and a barrier is an end.
         if isinstance(message, Barrier) or (isinstance(message, Begin) and self._may_inherit):
             self._may_inherit = False
             self._publish()

@@ -1,0 +1,166 @@
+"""Checks a tree against the fields of a stream, and gives something that can be evaluated."""
+
+import datetime as dt
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raystorm.data import batches
+from raystorm.data.codecs import Codec
+from raystorm.data.declarations import codec_for
+from raystorm.data.schema import Schema
+from raystorm.errors import DefinitionError, unknown_name
+from raystorm.expressions.functions.signature import Value
+from raystorm.expressions.functions.table import FUNCTIONS
+from raystorm.expressions.tree import Call, Column, Literal, Tree
+
+
+@dataclass(frozen=True)
+class Bound(ABC):
+    codec: Codec
+
+    @property
+    @abstractmethod
+    def reads(self) -> frozenset[str]:
+        """The fields that a batch must have."""
+
+    @abstractmethod
+    def value(self, batch: pa.RecordBatch) -> Value:
+        """Raises `ValueError` if it fails on any row."""
+
+    def column(self, batch: pa.RecordBatch) -> pa.Array:
+        value = self.value(batch)
+        return pa.repeat(value, len(batch)) if isinstance(value, pa.Scalar) else value
+
+
+@dataclass(frozen=True)
+class Field(Bound):
+    name: str
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset([self.name])
+
+    def value(self, batch: pa.RecordBatch) -> Value:
+        return batch[self.name]
+
+
+@dataclass(frozen=True)
+class Constant(Bound):
+    scalar: pa.Scalar
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset()
+
+    def value(self, batch: pa.RecordBatch) -> Value:
+        return self.scalar
+
+
+@dataclass(frozen=True)
+class Computed(Bound):
+    call: Call
+    arguments: tuple[Bound, ...]
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset().union(*(argument.reads for argument in self.arguments))
+
+    def value(self, batch: pa.RecordBatch) -> Value:
+        function, values = FUNCTIONS[self.call.function], list[Value]()
+        for argument in self.arguments:
+            try:
+                values.append(argument.value(batch))
+            except ValueError:
+                # Computing all rows is quicker than picking some, so that is tried first.
+                if function.guard is None or not values:
+                    raise
+                values.append(_only_where(function.guard(*values), argument, batch))
+        try:
+            return function.kernel(*values, **self.call.options)
+        except ValueError as error:
+            raise ValueError(f"{self.call}: {error}") from None
+
+
+def _only_where(needed: Value, argument: Bound, batch: pa.RecordBatch) -> pa.Array:
+    """Its values in these rows, and null in the others."""
+    if isinstance(needed, pa.Scalar):
+        needed = pa.repeat(needed, len(batch))
+    mask = needed.to_numpy(zero_copy_only=False)
+    rows = batches.take(batch.select(sorted(argument.reads)), np.flatnonzero(mask))
+    return argument.column(rows).take(pa.array(np.cumsum(mask) - 1, mask=~mask))
+
+
+def bind(tree: Tree, schema: Schema) -> Bound:
+    """Raises `DefinitionError` for a name, a type or an option that can never work."""
+    match tree:
+        case Literal(value):
+            return _constant(_scalar(value))
+        case Column(name) if name in schema.fields:
+            return Field(schema.fields[name], name)
+        case Column(name):
+            return bind(_nested(name, schema), schema)
+        case Call("explode"):
+            raise DefinitionError(f"{tree} must be the whole of a field; go on in the next step")
+        case Call():
+            return _bind_call(tree, tuple(bind(each, schema) for each in tree.arguments))
+
+
+def _nested(path: str, schema: Schema) -> Tree:
+    """`a.b.c` as members of the longest name before a dot that is a field."""
+    outer = [name for name in schema.names if path.startswith(f"{name}.")]
+    if not outer:
+        known = unknown_name(path.partition(".")[0], schema.names)
+        raise DefinitionError(f"there is no field {path!r}; there are: {known}")
+    name = max(outer, key=len)
+    tree: Tree = Column(name)
+    for member in path[len(name) + 1 :].split("."):
+        tree = Call("field", (tree,), {"name": member})
+    return tree
+
+
+def _bind_call(call: Call, arguments: tuple[Bound, ...]) -> Bound:
+    function, codecs = FUNCTIONS[call.function], [argument.codec for argument in arguments]
+    for tree, codec, kind in zip(call.arguments, codecs, function.takes, strict=False):
+        if not kind.has(codec.arrow):
+            raise DefinitionError(f"{call}: {tree} is {codec.label}, not {kind.label}")
+    # A trial on one row finds the result's type, and any fault in the options.
+    values = [
+        each.scalar if isinstance(each, Constant) else pa.nulls(1, each.codec.arrow)
+        for each in arguments
+    ]
+    is_constant = all(isinstance(each, Constant) for each in arguments)
+    if is_constant:
+        values[0] = pa.repeat(values[0], 1)
+    try:
+        result = function.kernel(*values, **call.options)
+    except (DefinitionError, ValueError, TypeError, OverflowError, NotImplementedError) as error:
+        why = "there is no such operation" if isinstance(error, NotImplementedError) else error
+        given = " and ".join(dict.fromkeys(codec.label for codec in codecs))
+        raise DefinitionError(f"{call}, on {given}: {why}") from None
+    if is_constant:
+        return _constant(result[0])
+    nullable = function.nullable([codec.nullable for codec in codecs])
+    codec = function.returns(*codecs, **call.options) or _codec(result.type, nullable)
+    return Computed(codec, call, arguments)
+
+
+def _scalar(value: Any) -> pa.Scalar:
+    if isinstance(value, dt.datetime) and value.tzinfo:
+        value = value.astimezone(dt.UTC)
+    try:
+        is_unsigned = isinstance(value, int) and value >= 1 << 63
+        return pa.scalar(value, pa.uint64() if is_unsigned else None)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        raise DefinitionError(f"{value!r} cannot be a constant in an expression") from None
+
+
+def _constant(scalar: pa.Scalar) -> Constant:
+    return Constant(_codec(scalar.type, not scalar.is_valid), scalar)
+
+
+def _codec(arrow: pa.DataType, nullable: bool) -> Codec:
+    return codec_for(pa.field("", arrow, nullable or pa.types.is_null(arrow)))

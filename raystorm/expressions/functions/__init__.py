@@ -1,0 +1,1 @@
+"""What expressions can compute. `table.py` lists it all, by name."""

@@ -1,0 +1,74 @@
+"""Named expressions that are computed together, as the fields of a result."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raystorm.data.batches import Indices
+from raystorm.data.codecs import ListOf
+from raystorm.data.schema import Schema
+from raystorm.errors import DefinitionError
+from raystorm.expressions.binding import Bound, Computed, bind
+from raystorm.expressions.functions.nested import lengths
+from raystorm.expressions.tree import Call, Tree
+from raystorm.text import Split
+
+
+class Selected(NamedTuple):
+    columns: dict[str, pa.Array]
+    #: Gives the input row of each result. None if there is one result for each row.
+    parents: Callable[[], Indices] | None
+
+
+class Selection:
+    """One of the expressions may end in `explode`. The others are then repeated for each item."""
+
+    def __init__(self, trees: Mapping[str, Tree], given: Schema) -> None:
+        self.trees = dict(trees)
+        lists = {
+            name: tree.arguments[0]
+            for name, tree in trees.items()
+            if isinstance(tree, Call) and tree.function == "explode"
+        }
+        if len(lists) > 1:
+            raise DefinitionError("only one field can be exploded at a time; use a step for each")
+        self.exploded = next(iter(lists), None)
+        self._bound = {name: bind(tree, given) for name, tree in (self.trees | lists).items()}
+        codecs = {name: bound.codec for name, bound in self._bound.items()}
+        for name, tree in lists.items():
+            if not isinstance(codec := codecs[name], ListOf):
+                raise DefinitionError(f"explode: {tree} is {codec.label}, not a list")
+            codecs[name] = codec._item
+        self.schema = Schema(codecs)
+        reads = {name for bound in self._bound.values() for name in bound.reads}
+        self.reads = given.select(name for name in given.names if name in reads)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={tree}" for name, tree in self.trees.items())
+
+    def evaluate(self, batch: pa.RecordBatch) -> Selected:
+        """Exploded words are dictionary-encoded."""
+        columns = {n: each.column(batch) for n, each in self._bound.items() if n != self.exploded}
+        if self.exploded is None:
+            return Selected(columns, None)
+        items, parents = _items(self._bound[self.exploded], batch)
+        if not columns:
+            return Selected({self.exploded: items}, parents)
+        rows = parents()
+        repeated = {name: column.take(rows) for name, column in columns.items()}
+        return Selected(repeated | {self.exploded: items}, lambda: rows)
+
+
+def _items(lists: Bound, batch: pa.RecordBatch) -> tuple[pa.Array, Callable[[], Indices]]:
+    if isinstance(lists, Computed) and _is_word_split(lists.call):
+        # The words of a text, without first making a list of each row's.
+        split = Split(lists.arguments[0].column(batch))
+        return split.words, split.parents
+    column = lists.column(batch)
+    return column.flatten(), lambda: np.repeat(np.arange(len(column)), lengths(column))
+
+
+def _is_word_split(call: Call) -> bool:
+    return call.function == "str.split" and call.options["by"] is None

@@ -1,0 +1,126 @@
+"""Compiles a logical plan to the graph that the engine runs."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from raystorm.data.schema import Schema
+from raystorm.engine.transactions.watermarks import AtEnd
+from raystorm.errors import DefinitionError
+from raystorm.operators.base import visible
+from raystorm.operators.drpc import Reply
+from raystorm.operators.persist import KeptAggregate, Persisting
+from raystorm.operators.source import Read
+from raystorm.operators.windows.stamping import Stamp
+from raystorm.plan import logical, planner, rewrites, whole_input
+from raystorm.plan.clocks import timing_of, with_gates_set
+from raystorm.plan.coordination import CoordinatorCode
+from raystorm.plan.logical import LogicalPlan, NodeId
+from raystorm.plan.lowering.lower import Lowering, lower
+from raystorm.plan.physical import Nodes
+from raystorm.plan.replanning import Replanner, roles_of
+from raystorm.plan.stand_ins import with_stand_ins
+from raystorm.space import dead_letters
+from raystorm.space.space import Space
+from raystorm.space.transaction_log import TopologyRecords
+from raystorm.topology.graph import COORDINATOR, Function, Graph, survey
+from raystorm.topology.naming import look_up
+from raystorm.topology.pickling import pickled
+from raystorm.topology.settings import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    """A plan, and all that is said of it as a whole."""
+
+    plan: LogicalPlan
+    settings: Settings
+    parallelism: int
+    at_end: AtEnd | None
+    #: The streams whose rows go to the caller, by id or by the name of their step.
+    collected: Sequence[NodeId | str] = ()
+    #: The step whose rows must not depend on where transactions are cut.
+    whole: str | None = None
+    stand_ins: Mapping[str, Any] = field(default_factory=dict)
+
+
+def explain(job: Job) -> str:
+    _, nodes, collected = _physical(job)
+    return planner.explain(planner.plan(nodes, collected, job.parallelism))
+
+
+def compile_job(job: Job, space: Space, *, on_cluster: bool) -> Graph:
+    started_at = time.time()
+    as_written, nodes, collected = _physical(job)
+    planned = planner.plan(nodes, collected, job.parallelism, on_cluster=on_cluster)
+    pickled(job.settings.config, "the config")
+    steps = {name: node.step for name, node in nodes.items()}
+    sources = {name: step.source for name, step in steps.items() if isinstance(step, Read)}
+    states = {n: step.description() for n, step in steps.items() if isinstance(step, Persisting)}
+    if sources:
+        TopologyRecords(space.records, job.plan.name).continued(states, sources, space.location)
+    written = [
+        as_written.outputs[node.inputs[0]].label
+        for node in job.plan.nodes
+        if isinstance(node, logical.Write)
+    ]
+    coordinator = CoordinatorCode(
+        roles_of(planned, sources),
+        {name: description.encode() for name, description in states.items()},
+        frozenset(name for name, source in sources.items() if source.bounded),
+        _letters(nodes),
+        timing_of(nodes, job.at_end),
+        whole_input.is_needed(as_written.steps, job.whole, written),
+    )
+    return Graph(
+        job.plan.name,
+        job.settings,
+        planned.components,
+        planned.edges,
+        {**planned.code, COORDINATOR.component: coordinator},
+        space,
+        survey(sources, space),
+        sources,
+        is_transactional=True,
+        replan=Replanner.of(nodes, collected, job.parallelism, on_cluster),
+        started_at=started_at,
+        functions=_functions(nodes, planned),
+        states={n: step.fold for n, step in steps.items() if isinstance(step, KeptAggregate)},
+    )
+
+
+def _physical(job: Job) -> tuple[Lowering, Nodes, list[str]]:
+    """The steps as written, the steps as they will run, and the names of those collected."""
+    if not job.plan.nodes:
+        raise DefinitionError(f"topology {job.plan.name!r} is empty; add a .stream() or a .drpc()")
+    ids = [each for each in job.collected if not isinstance(each, str)]
+    written = lower(job.plan)
+    labels = [
+        each if isinstance(each, str) else written.outputs[each].label for each in job.collected
+    ]
+    for label in labels:
+        if look_up(written.steps, label, "step").function:
+            raise DefinitionError(f"{label!r} is part of a DRPC function; call that instead")
+    lowered = lower(rewrites.with_parallelism_confined(rewrites.with_replies(job.plan), ids))
+    nodes = with_gates_set(with_stand_ins(lowered.steps, job.stand_ins), labels)
+    return lowered, nodes, list(dict.fromkeys(labels))
+
+
+def _letters(nodes: Nodes) -> dict[str, Schema]:
+    """The fields of each step's dead letters."""
+    return {
+        name: dead_letters.with_notes(nodes[node.inputs[0]].schema)
+        for name, node in nodes.items()
+        if isinstance(node.step, Stamp) or node.keeps_dead_letters
+    }
+
+
+def _functions(nodes: Nodes, planned: planner.Plan) -> dict[str, Function]:
+    return {
+        str(node.function): Function(
+            planned.stage_of[name], visible(nodes[node.step.entry].schema), visible(node.schema)
+        )
+        for name, node in nodes.items()
+        if isinstance(node.step, Reply)
+    }

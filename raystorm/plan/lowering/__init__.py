@@ -1,0 +1,1 @@
+"""Turns each logical node into steps, and refuses one that cannot work on its input."""

@@ -1,0 +1,106 @@
+"""The part of a Trident topology that its streams know: the plan that they add to."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, Unpack, get_args
+
+from raystorm.data.schema import Schema
+from raystorm.engine.transactions.watermarks import AtEnd
+from raystorm.errors import DefinitionError
+from raystorm.operators.base import visible
+from raystorm.plan import compiler
+from raystorm.plan.logical import LogicalPlan, Node, NodeId
+from raystorm.plan.lowering.lower import Lowering
+from raystorm.space.defaults import temporary_space
+from raystorm.space.space import Space
+from raystorm.topology.graph import Graph
+from raystorm.topology.naming import blaming, check_name, look_up
+from raystorm.topology.settings import Options, SettingKeywords, Settings, from_keywords
+
+
+class PlanBuilder:
+    def __init__(
+        self,
+        name: str,
+        *,
+        parallelism: int = 1,
+        at_end: AtEnd | None = None,
+        **settings: Unpack[SettingKeywords],
+    ) -> None:
+        check_name(name, "topology")
+        self.name = name
+        with blaming(f"topology {name!r}"):
+            self.settings = from_keywords(Settings, settings)
+            Options(parallelism=parallelism)
+            if not self.settings.acking:
+                raise DefinitionError("Trident has transactions in place of acks; drop acking=")
+            if at_end not in (None, *get_args(AtEnd)):
+                raise DefinitionError(f"at_end is one of {get_args(AtEnd)}, not {at_end!r}")
+        self._job = compiler.Job(LogicalPlan(name), self.settings, parallelism, at_end)
+        #: Each node is lowered as it is added, which checks it and finds its fields.
+        self.lowering = Lowering(name)
+
+    def add(self, node: Node) -> NodeId:
+        self.lowering.add(node)
+        self._job = dataclasses.replace(self._job, plan=self._job.plan.adding(node))
+        return NodeId(len(self._job.plan.nodes) - 1)
+
+    def id_of(self, stream: "Output") -> NodeId:
+        if not isinstance(stream, Output) or stream.topology.lowering is not self.lowering:
+            label = stream.label if isinstance(stream, Output) else stream
+            raise DefinitionError(f"{label!r} is not a stream of topology {self.name!r}")
+        return stream.id
+
+    def explain(self) -> str:
+        """Print the stages that the steps are fused into, and return the same text."""
+        text = compiler.explain(self._job)
+        print(text)
+        return text
+
+    def schema_of(self, name: str) -> Schema:
+        return visible(look_up(self.lowering.steps, name, "step").schema)
+
+    @property
+    def dead_letters(self) -> bool:
+        """Whether a step asks for them. Late rows are kept unasked."""
+        return any(node.keeps_dead_letters for node in self.lowering.steps.values())
+
+    def for_whole_input(self, stream: "Output") -> Self:
+        """For `rs.collect`: a copy in which this stream does not depend on transactions' bounds."""
+        whole = copy.copy(self)
+        whole._job = dataclasses.replace(self._job, whole=stream.label)
+        return whole
+
+    def build(
+        self,
+        *,
+        space: Space | None = None,
+        collect: tuple[Any, ...] = (),
+        replace: Mapping[str, Any] | None = None,
+        on_cluster: bool = False,
+    ) -> Graph:
+        collected = [each if isinstance(each, str) else self.id_of(each) for each in collect]
+        job = dataclasses.replace(self._job, collected=collected, stand_ins=replace or {})
+        return compiler.compile_job(job, space or temporary_space(), on_cluster=on_cluster)
+
+
+@dataclass(frozen=True)
+class Output:
+    """The rows of one node of a topology's plan."""
+
+    topology: PlanBuilder = field(repr=False)
+    id: NodeId
+
+    @property
+    def label(self) -> str:
+        """The name of the step that produces it."""
+        return self.topology.lowering.outputs[self.id].label
+
+    @property
+    def schema(self) -> Schema:
+        return self.topology.lowering.outputs[self.id].schema
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.label!r}, {self.schema})"
