@@ -12,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from raystorm.cluster.placement import on_node, this_node
 from raystorm.engine.host import Handle
 from raystorm.errors import RaystormError
+from raystorm.migration.upgrade import migrating
 from raystorm.space import space
 from raystorm.space.backend import Backend, Lock
 from raystorm.space.errors import SpaceUnavailableError
@@ -23,7 +24,7 @@ _CONCURRENT_CALLS = 32
 
 class SpaceServer:
     def __init__(self) -> None:
-        self._backend = cache(SqliteBackend)
+        self._backend = cache(lambda folder: migrating(SqliteBackend(folder)))
         self._locks: list[Lock] = []
 
     def call(self, folder: str, request: bytes) -> bytes:

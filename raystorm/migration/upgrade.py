@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
-from raystorm.migration import aggregates
+from raystorm.migration import aggregates, tables
 from raystorm.space import state_layout as layout
 from raystorm.space.backend import FORMAT, Backend, Lock, SetFormat
 from raystorm.space.errors import LockHeldError, SpaceError
@@ -28,7 +28,7 @@ log = logging.getLogger("raystorm")
 
 #: A step reads from the back end, and makes each change through the function that it is given.
 Step = Callable[[Backend, Callable[[Sequence[Change]], None]], None]
-STEPS: list[Step] = [aggregates.migrate]
+STEPS: list[Step] = [tables.migrate, aggregates.migrate]
 
 _UNDER_WAY = ":space", "migration"
 _POLL_S = 0.05

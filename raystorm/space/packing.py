@@ -50,8 +50,7 @@ def pack(batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.record_batch(columns, schema=stored_schema(batch.schema))
 
 
-def unpack(column: Column, kind: pa.DataType, *, validate: bool = False) -> pa.Array:
-    """Arrow trusts what it is given, so `validate` cells that may not be of this type."""
+def unpack(column: Column, kind: pa.DataType) -> pa.Array:
     if isinstance(column, pa.Array):
         return column
     if not _is_packed(kind):
@@ -60,8 +59,8 @@ def unpack(column: Column, kind: pa.DataType, *, validate: bool = False) -> pa.A
         return pa.array(column, CELLS).view(kind)
     try:
         array = _unpack([None if cell is None else memoryview(cell) for cell in column], kind)
-        if validate:
-            array.validate(full=True)
+        # Arrow trusts its buffers, and a query or another program can put any bytes in a cell.
+        array.validate(full=True)
     except _MISFITS as error:
         raise SpaceError(f"a stored value cannot be read as {kind}: {error}") from None
     return array

@@ -24,8 +24,7 @@ def run(
     stored = {name: packing.stored_type(kind) for name, kind in types.items()}
     bound = packing.pack(parameters).columns
     parents, columns = backend.query(Query(sql, bound, len(parameters), stored, timeout_s))
-    # Any expression can be given a field's name.
-    arrays = {n: packing.unpack(c, types.get(n), validate=True) for n, c in columns.items()}
+    arrays = {n: packing.unpack(c, types.get(n)) for n, c in columns.items()}
     try:
         return (pa.record_batch(arrays) if emits is None else emits.conform(arrays)), parents
     except EmitError as error:

@@ -21,7 +21,6 @@ from raystorm.space.backend import (
     DeleteRows,
     DropTable,
     PutRows,
-    folded,
 )
 from raystorm.space.catalogue import Definition, Entry
 from raystorm.space.errors import SpaceError
@@ -35,10 +34,6 @@ def layout(name: str, definition: Definition) -> list[Change]:
     for field in definition.key:
         if pa.types.is_nested(definition.schema.fields[field].arrow):
             raise SpaceError(f"field {field!r} is nested, so it cannot key table {name!r}")
-    for field in definition.schema.names:
-        # SQLite renames such a column of a view, and the last is the embedded space's own.
-        if folded(field) in ("true", "false", ":checksum"):
-            raise SpaceError(f"table {name!r} cannot have a field named {field!r}; rename it")
     return [DefineTable(name, packing.stored_schema(definition.schema.arrow), definition.key)]
 
 

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import struct
 import tarfile
 from collections import Counter
 from contextlib import closing
@@ -13,7 +12,6 @@ import format_1 as made
 import format_1_files as made_files
 import pytest
 from format_1 import COMMITTED, EVENTS, WRITTEN
-from xxhash import xxh3_64_intdigest
 
 import raystorm as rs
 from raystorm.space import dead_letters, state_layout
@@ -78,26 +76,10 @@ def test_it_opens_whole(released):
     assert len(progress.logged) == 1
 
 
-def test_a_rows_checksum_is_as_documented(embedded):
-    def term(field, kind, word):
-        word ^= xxh3_64_intdigest(f"t\0{field}\0{kind}".encode())
-        word = (word + 0x9E3779B97F4A7C15) % 2**64
-        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
-        return word ^ word >> 31
-
-    fields = {"k": str, "n": int, "x": float, "zero": float, "raw": bytes, "none": int | None}
-    embedded.table("t", fields, key="k").put(("é", -2, 0.1, -0.0, b"\xff", None))
-    terms = [
-        term("k", "text", xxh3_64_intdigest("é".encode())),
-        term("n", "integer", 2**64 - 2),
-        term("x", "real", int.from_bytes(struct.pack(">d", 0.1))),
-        term("zero", "real", 0),
-        term("raw", "blob", xxh3_64_intdigest(b"\xff")),
-    ]
-    with closing(sqlite3.connect(Path(embedded.location, "space.db"))) as db:
-        [(stored,)] = db.execute('SELECT ":checksum" FROM t')
-    assert stored % 2**64 == sum(terms) % 2**64
+def test_a_migrated_table_is_a_plain_one(released):
+    assert released.query("SELECT * FROM `values`")[0]._fields == tuple(made.TYPES)
+    with closing(sqlite3.connect(Path(released.location, "space.db"))) as db:
+        assert db.execute("SELECT origin FROM pragma_index_list('values')").fetchall() == [("pk",)]
 
 
 def test_a_key_still_goes_to_its_partition(released):

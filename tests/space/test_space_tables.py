@@ -206,10 +206,9 @@ def test_a_query_cannot_pass_other_bytes_off_as_a_list(embedded):
             embedded.query(f"SELECT {column} FROM t")
 
 
-@pytest.mark.parametrize("field", ["true", "False", ":checksum"])
-def test_a_field_that_sql_could_not_name_is_refused(embedded, field):
-    with pytest.raises(rs.SpaceError, match="cannot have a field named"):
-        embedded.table("t", {"k": int, field: int}, key="k")
+def test_a_table_is_an_ordinary_one_to_sqlite(embedded):
+    embedded.table("t", {"k": int, "tags": list[int]}, key="k").put((7, [1]))
+    assert embedded.query("SELECT rowid AS at, * FROM main.t") == [(1, 7, [1])]
 
 
 def test_keys_that_are_equal_are_one_row(space):
@@ -246,7 +245,6 @@ def test_a_query_only_reads(space, people, tmp_path):
         "COMMIT",
         "SELECT 1) AS a; COMMIT; DELETE FROM people; SELECT * FROM (SELECT 1",
         'SELECT * FROM ":records"',
-        "SELECT * FROM main.people",
         "SELECT agee FROM people",
         "SELECT ?",
         "SELECT 1 AS a, 2 AS a",

@@ -14,7 +14,7 @@ from raystorm.space.backend import Append, Column, Lock, Query, Segment, Span, T
 from raystorm.space.errors import SpaceError, SpaceUnavailableError
 from raystorm.space.records import Change, Guard
 from raystorm.space.sql_backend import SqlBackend
-from raystorm.space.sqlite import backup, buckets, logs, tables, views
+from raystorm.space.sqlite import backup, buckets, logs, tables
 from raystorm.space.sqlite.connection import Connection, exists
 from raystorm.space.sqlite.failures import Damage, explained, is_statement_fault, is_undecodable
 from raystorm.space.sqlite.locks import FileLock
@@ -89,13 +89,12 @@ class SqliteBackend(SqlBackend[sqlite3.Connection]):
                     seen = span.start
 
     def query(self, query: Query) -> tuple[Indices, dict[str, Column]]:
-        while True:
-            with self._table_reader.reading() as db:
-                needed = views.for_query(db, query.sql)
-                were_there = [view.install(db) for view in needed]
-                if all(were_there):
-                    return select(db, query, needed)
-                db.commit()
+        with self._table_reader.reading() as db:
+            return select(db, query)
+
+    def transaction(self) -> AbstractContextManager[sqlite3.Connection]:
+        """The database itself, for a migration. It commits when the block ends."""
+        return self._writer.writing()
 
     def write(
         self, changes: Sequence[Change], *, guard: Guard | None = None, durable: bool = True

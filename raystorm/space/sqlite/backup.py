@@ -10,7 +10,7 @@ from pathlib import Path
 
 from raystorm.space.disk import sync
 from raystorm.space.errors import SpaceError
-from raystorm.space.sqlite import buckets, logs, tables
+from raystorm.space.sqlite import buckets, logs
 from raystorm.space.sqlite.connection import DATABASE, Connection
 from raystorm.space.sqlite.failures import FAILURES, Damage, explained
 from raystorm.space.sqlite.payloads import Payloads, kept_for_reading
@@ -44,8 +44,6 @@ def _check(db: sqlite3.Connection, folder: Path) -> None:
         raise Damage(verdict.splitlines()[-1])
     buckets.check_all(db)
     logs.check_all(db, folder)
-    for table in tables.names(db):
-        tables.check(db, table)
 
 
 def _copy(db: sqlite3.Connection, folder: Path, target: Path) -> None:

@@ -6,11 +6,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 def checksum(content: bytes | pa.Buffer, *place: str | int) -> bytes:
     """Of content and of where it belongs, so that a right value in a wrong place fails too."""
-    return xxh3_64_digest(content, seed(*place))
-
-
-def seed(*place: str | int) -> int:
-    return xxh3_64_intdigest("\0".join(map(str, place)).encode())
+    return xxh3_64_digest(content, xxh3_64_intdigest("\0".join(map(str, place)).encode()))
 
 
 def is_intact(stored: object, content: object, *place: str | int) -> bool:

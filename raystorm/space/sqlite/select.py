@@ -2,47 +2,25 @@
 
 import sqlite3
 import time
-from collections.abc import Collection, Sequence
-from functools import partial
 
 from raystorm.data.batches import Indices
-from raystorm.space.backend import Column, Query, folded
+from raystorm.space.backend import Column, Query
 from raystorm.space.errors import QueryError
 from raystorm.space.sql import ONLY_SELECT, Rows
-from raystorm.space.sqlite import tables
 from raystorm.space.sqlite.failures import is_statement_fault, result_code
 from raystorm.space.sqlite.values import SQLITE
-from raystorm.space.sqlite.views import View
 
 _HARMLESS = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
 _STEPS_BETWEEN_CHECKS = 100_000
-_CALL_FAILED = "user-defined function raised exception"
 
 
-def select(
-    db: sqlite3.Connection, query: Query, views: Sequence[View]
-) -> tuple[Indices, dict[str, Column]]:
-    try:
-        names, results = _run(db, query, {view.name for view in views})
-    except QueryError as error:
-        if _CALL_FAILED in str(error):
-            # Python cannot make the call if damage has turned a cell into text that is not UTF-8.
-            for view in views:
-                tables.check(db, view.name)
-        raise
-    finally:
-        # Also after a failure, which damage may have caused.
-        for view in views:
-            view.verify()
-    return SQLITE.answered(query, names, results)
-
-
-def _run(
-    db: sqlite3.Connection, query: Query, viewed: Collection[str]
-) -> tuple[list[str], list[Rows]]:
+def select(db: sqlite3.Connection, query: Query) -> tuple[Indices, dict[str, Column]]:
+    # SQLite notices another connection's new column only when a statement runs, which is too late
+    # for one that the old schema cannot compile.
+    db.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall()
     bound, cursor = SQLITE.bound(query), db.cursor()
     deadline = time.monotonic() + query.timeout_s
-    db.set_authorizer(partial(_authorize, viewed))
+    db.set_authorizer(_authorize)
     db.set_progress_handler(lambda: time.monotonic() > deadline, _STEPS_BETWEEN_CHECKS)
     try:
         results: list[Rows] = [cursor.execute(query.sql, row).fetchall() for row in bound]
@@ -52,8 +30,7 @@ def _run(
     except sqlite3.Error as error:
         if result_code(error) == sqlite3.SQLITE_INTERRUPT:
             raise query.too_slow() from None
-        # SQLite refuses a write to a view before it asks whether that is allowed.
-        if result_code(error) == sqlite3.SQLITE_AUTH or str(error).startswith("cannot modify"):
+        if result_code(error) == sqlite3.SQLITE_AUTH:
             raise QueryError(ONLY_SELECT) from None
         if is_statement_fault(error):
             raise QueryError(f"cannot run the query: {error}") from None
@@ -64,14 +41,12 @@ def _run(
         db.set_progress_handler(None, 0)
     if not names:
         raise QueryError(ONLY_SELECT)
-    return names, results
+    return SQLITE.answered(query, names, results)
 
 
-def _authorize(viewed: Collection[str], action: int, *details: str | None) -> int:
-    table, _, database, view = (detail or "" for detail in details)
+def _authorize(action: int, table: str | None, *_: str | None) -> int:
     if action == sqlite3.SQLITE_READ:
-        is_unchecked = table in viewed and database == "main" and folded(view) != folded(table)
-        allowed = not (is_unchecked or table.startswith(":"))
+        allowed = not (table or "").startswith(":")
     else:
         # SQLite asks this of itself when it sets up json_each, and lets no statement do it.
         internal = action == sqlite3.SQLITE_UPDATE and table == "sqlite_master"

@@ -15,20 +15,12 @@ def values_clauses(
     columns: Sequence[pa.Array], to_sql: Callable[[pa.Array], list[Any]]
 ) -> Iterator[tuple[str, list[Any]]]:
     """`VALUES` clauses for all the rows in order, each with its parameters."""
-    for page in pages(columns, to_sql):
-        yield from clauses(page)
-
-
-def pages(
-    columns: Sequence[pa.Array], to_sql: Callable[[pa.Array], list[Any]]
-) -> Iterator[list[list[Any]]]:
-    """The cells of some rows at a time, as a list for each column."""
     rows = _PAGE_STATEMENTS * _statement_rows(len(columns))
     for start in range(0, len(columns[0]), rows):
-        yield [to_sql(column.slice(start, rows)) for column in columns]
+        yield from _clauses([to_sql(column.slice(start, rows)) for column in columns])
 
 
-def clauses(page: Sequence[list[Any]]) -> Iterator[tuple[str, list[Any]]]:
+def _clauses(page: Sequence[list[Any]]) -> Iterator[tuple[str, list[Any]]]:
     width = len(page)
     row, step = f"({', '.join('?' * width)})", width * _statement_rows(width)
     cells: list[Any] = [None] * (width * len(page[0]))
