@@ -3,7 +3,7 @@
 import raystorm as rs
 from raystorm import trident
 
-from .splitting import Code, split, split_batch
+from .splitting import WORDS, Code, split
 
 STATE = "counts"
 
@@ -11,16 +11,12 @@ STATE = "counts"
 def build(lines: rs.Source, *, code: Code = "batch", parallelism: int = 1) -> trident.Topology:
     """Keeps the state `counts`. The function `words` sums the counts of a sentence's words."""
     topology = trident.Topology("wordcount", parallelism=parallelism)
-    counts = (
-        topology.stream(lines, name="lines")
-        .flat_map(split_batch if code == "batch" else split, name="split")
-        .group_by("word")
-        .persistent_aggregate(STATE, count=trident.Count())
-    )
+    read = topology.stream(lines, name="lines")
+    words = read.select(word=WORDS, step_name="split") if code == "batch" else read.flat_map(split)
+    counts = words.group_by("word").persistent_aggregate(STATE, count=trident.Count())
     (
         topology.drpc("words", sentence=str)
-        .project(line="sentence")
-        .flat_map(split, name="split_sentence")
+        .select(word=rs.col("sentence").str.split().explode(), step_name="split_sentence")
         .state_query(counts, "word")
         .aggregate(total=trident.Sum("count"))
     )

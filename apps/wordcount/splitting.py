@@ -11,16 +11,12 @@ from raystorm.text import split_words
 Code = Literal["batch", "row"]
 
 COUNTS = {"word": str, "count": int}
+WORDS = rs.col("line").str.split().explode()
 
 
 @rs.bolt(emits={"word": str})
 def split(row: rs.Row) -> list[str]:
     return row.line.split()
-
-
-@rs.batch_bolt(emits={"word": str})
-def split_batch(batch: pa.RecordBatch) -> dict[str, Any]:
-    return {"word": split_words(batch["line"])}
 
 
 @rs.batch_bolt(emits=COUNTS)

@@ -38,6 +38,11 @@ def is_embedded() -> bool:
     return _private_home is not None and bool(ray.is_initialized())
 
 
+def cores() -> int:
+    """How many this machine has or, in a container, may use."""
+    return max(int(utils.get_num_cpus(override_docker_cpu_warning=True, truncate=False)), 1)
+
+
 def joins_cluster(address: str | None = None) -> bool:
     """Whether a topology would run on a Ray that outlives this process."""
     if ray.is_initialized():

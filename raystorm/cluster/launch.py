@@ -60,6 +60,7 @@ def run(
         _check_node(chosen)
     with ExitStack() as undo:
         graph = topology.build(space=chosen, collect=streams, on_cluster=on_cluster)
+        graph = graph.on_cores(embedded.cores())
         letter_space = durable_space() if resuming.reentries(graph) and not is_durable else None
         graph = with_changes(graph, is_durable=is_durable, separate_letter_space=letter_space)
         resumes = space is not None or (on_cluster and graph.is_transactional)
@@ -118,7 +119,7 @@ def submit(
     directory.connect(address)
     chosen = _lasting_space(space)
     _check_node(chosen)
-    graph = topology.build(space=chosen, on_cluster=True)
+    graph = topology.build(space=chosen, on_cluster=True).on_cores(embedded.cores())
     for name, source in graph.sources.items():
         if getattr(source, "needs_driver", False):
             raise DefinitionError(

@@ -1,8 +1,9 @@
 """Turns records of bytes, as a broker gives them, into typed rows."""
 
+import copy
 import json
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -46,13 +47,25 @@ class Decode(BatchBolt):
     ) -> None:
         self._is_whole = form is str or form is bytes
         self._schema = Schema.of({field: form} if self._is_whole else form)
-        self._json = JsonLines(self._schema, Spelling(decimal, day_first, time_zone, repeated_hour))
+        self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
+        self._json = JsonLines(self._schema, self._spelling)
         self._function, self._field, self._tombstones = function, field, tombstones
         self._kept = Schema.of(keep) if keep else Schema({})
         for name in self._schema.fields.keys() & self._kept.fields.keys():
             raise DefinitionError(f"{name!r} is a field of both the value and its record")
         decoded = nullable(self._schema) if tombstones else self._schema
         self.emits = Schema(decoded.fields | self._kept.fields)
+
+    def narrowed(self, fields: Sequence[str]) -> Self | None:
+        """A copy that gives just these fields, if that would spare it any parsing."""
+        parsed = [name for name in fields if name in self._schema.fields]
+        if self._is_whole or self._function is not None or not parsed:
+            return None
+        decode = copy.copy(self)
+        decode._schema, decode.emits = self._schema.select(parsed), self.emits.select(fields)
+        decode._kept = self._kept.select(name for name in fields if name not in parsed)
+        decode._json = JsonLines(decode._schema, self._spelling)
+        return decode
 
     def execute(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         values = batch[self._field]

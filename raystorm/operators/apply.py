@@ -18,6 +18,7 @@ from raystorm.operators.base import Step, StepContext, joined, visible
 from raystorm.operators.calling import Caller, by_call, with_result
 from raystorm.operators.scopes import CALL, Scope
 from raystorm.topology.components import Bolt
+from raystorm.topology.expression_bolts import ExpressionBolt
 from raystorm.topology.functions import FunctionBolt
 from raystorm.topology.settings import Options
 
@@ -42,7 +43,7 @@ class Apply(Step):
     keeps_encoding: bool = False
 
     def describe(self) -> str:
-        return self.mode
+        return str(self.code) if isinstance(self.code, ExpressionBolt) else self.mode
 
     def reads(self, port: int, wanted: Set[str], given: Schema) -> Set[str]:
         if self.options.on_error == "dead_letter":
@@ -138,7 +139,7 @@ class Apply(Step):
         if self.emits is None:
             keep = output["keep"].fill_null(False).to_numpy(zero_copy_only=False)
             rows = np.flatnonzero(keep) if parents is None else parents[keep]
-            self.context.emit(scope, batches.take(given, rows))
+            self.context.emit(scope, batches.take(given.select(self.context.schema.names), rows))
             return
         kept = [name for name in self.context.schema.names if name not in output.schema.names]
         if parents is None and len(output) != len(given):

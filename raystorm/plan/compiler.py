@@ -16,8 +16,10 @@ from raystorm.operators.windows.stamping import Stamp
 from raystorm.plan import logical, planner, rewrites, whole_input
 from raystorm.plan.clocks import timing_of, with_gates_set
 from raystorm.plan.coordination import CoordinatorCode
+from raystorm.plan.explain import describe
 from raystorm.plan.logical import LogicalPlan, NodeId
 from raystorm.plan.lowering.lower import Lowering, lower
+from raystorm.plan.parallelism import can_use_all_cores
 from raystorm.plan.physical import Nodes
 from raystorm.plan.replanning import Replanner, roles_of
 from raystorm.plan.stand_ins import with_stand_ins
@@ -36,7 +38,7 @@ class Job:
 
     plan: LogicalPlan
     settings: Settings
-    parallelism: int
+    parallelism: int | None
     at_end: AtEnd | None
     #: The streams whose rows go to the caller, by id or by the name of their step.
     collected: Sequence[NodeId | str] = ()
@@ -46,14 +48,20 @@ class Job:
 
 
 def explain(job: Job) -> str:
-    _, nodes, collected = _physical(job)
-    return planner.explain(planner.plan(nodes, collected, job.parallelism))
+    lowered, nodes, collected = _physical(job)
+    # A `parallelism()` has the name of the step before it, which is the one to describe.
+    by_label = {lowered.outputs[id].label: node for id, node in reversed(list(job.plan.items()))}
+    text = describe(planner.plan(nodes, collected, job.parallelism or 1), by_label)
+    if _takes_cores(job, lowered, collected):
+        text += "\nA run has a task for each core, or for each partition if those are fewer."
+    return text
 
 
 def compile_job(job: Job, space: Space, *, on_cluster: bool) -> Graph:
     started_at = time.time()
     as_written, nodes, collected = _physical(job)
-    planned = planner.plan(nodes, collected, job.parallelism, on_cluster=on_cluster)
+    tasks = job.parallelism or 1
+    planned = planner.plan(nodes, collected, tasks, on_cluster=on_cluster)
     pickled(job.settings.config, "the config")
     steps = {name: node.step for name, node in nodes.items()}
     sources = {name: step.source for name, step in steps.items() if isinstance(step, Read)}
@@ -83,7 +91,8 @@ def compile_job(job: Job, space: Space, *, on_cluster: bool) -> Graph:
         survey(sources, space),
         sources,
         is_transactional=True,
-        replan=Replanner.of(nodes, collected, job.parallelism, on_cluster),
+        replan=Replanner.of(nodes, collected, tasks, on_cluster),
+        takes_cores=_takes_cores(job, as_written, collected),
         started_at=started_at,
         functions=_functions(nodes, planned),
         states={n: step.fold for n, step in steps.items() if isinstance(step, KeptAggregate)},
@@ -105,6 +114,11 @@ def _physical(job: Job) -> tuple[Lowering, Nodes, list[str]]:
     lowered = lower(rewrites.with_parallelism_confined(rewrites.with_replies(job.plan), ids))
     nodes = with_gates_set(with_stand_ins(lowered.steps, job.stand_ins), labels)
     return lowered, nodes, list(dict.fromkeys(labels))
+
+
+def _takes_cores(job: Job, lowered: Lowering, collected: Sequence[str]) -> bool:
+    ids = [id for id, _ in job.plan.items() if lowered.outputs[id].label in collected]
+    return job.parallelism is None and can_use_all_cores(job.plan, ids)
 
 
 def _letters(nodes: Nodes) -> dict[str, Schema]:

@@ -159,22 +159,3 @@ def _tuned(node: Node, followers: list[Step | None], is_combined_here: bool) -> 
     if isinstance(step, Persisting):
         step.is_followed = bool(followers)
     return step
-
-
-def explain(planned: Plan) -> str:
-    lines = []
-    for stage, code in planned.code.items():
-        tasks = len(planned.components[stage].tasks)
-        lines.append(f"stage {stage!r}, {tasks} task{'s' * (tasks > 1)}")
-        senders = {name: planned.edges[channel].source for channel, name in code.entrances.items()}
-        for placed in code.steps:
-            if placed.name in senders:
-                sender = senders[placed.name]
-                origin = "among its tasks" if sender == stage else f"from {sender!r}"
-                lines.append(f"  <- {placed.step.describe()} {origin}")
-            elif not isinstance(placed.step, Repartition | Exchange):
-                fields = ", ".join(name for name in placed.schema.names if name != CALL)
-                lines.append(
-                    f"  {placed.name}: {placed.step.describe()}" + f" -> {fields}" * bool(fields)
-                )
-    return "\n".join(lines)

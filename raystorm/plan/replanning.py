@@ -32,6 +32,9 @@ class Replanner:
         outline = Nodes({name: replace(node, step=Step()) for name, node in nodes.items()})
         return cls(outline, collected, default_parallelism, on_cluster)
 
+    def with_default(self, graph: Graph, tasks: int) -> Graph:
+        return replace(self, default_parallelism=tasks)(graph, {})
+
     def __call__(self, graph: Graph, tasks: Mapping[str, int]) -> Graph:
         for name in tasks:
             look_up(self.outline, name, "step or state")

@@ -1,17 +1,19 @@
 """The builder for topologies of spouts and bolts."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError, unknown_name
+from raystorm.expressions.builder import Expr
 from raystorm.space.dead_letters import stream_name
 from raystorm.space.defaults import temporary_space
 from raystorm.space.space import Space
 from raystorm.topology import checks, groupings
-from raystorm.topology.components import DEFAULT_STREAM, StatefulBolt
+from raystorm.topology.components import DEFAULT_STREAM, Bolt, StatefulBolt
 from raystorm.topology.declaring import as_spout, check_bolt, options_of, streams_of
+from raystorm.topology.expression_bolts import expression_bolt
 from raystorm.topology.functions import as_bolt, default_name
 from raystorm.topology.graph import COORDINATOR, Component, Edge, Graph, stream_label, survey
 from raystorm.topology.naming import blaming, check_name, look_up
@@ -68,10 +70,13 @@ class Topology:
         emits: SchemaLike = None,
         **options: Unpack[OptionKeywords],
     ) -> "Stream":
-        """Add a `Bolt` or a function that reads `inputs`. An ungrouped input is shuffled."""
-        name = name or default_name(code)
+        """Add a `Bolt` or a function that reads `inputs`. An ungrouped input is shuffled.
+
+        An expression keeps the rows for which it is true. A dict of them gives the fields to emit.
+        """
+        name = name or _bolt_name(code)
         with blaming(f"bolt {name!r}"):
-            bolt = as_bolt(code)
+            bolt = self._as_bolt(code, inputs)
             component = Component(
                 name,
                 options_of(bolt, options),
@@ -157,6 +162,14 @@ class Topology:
         self._code[component.name] = code
         return Stream(self, component.name)
 
+    def _as_bolt(self, code: Any, inputs: Sequence["Input"]) -> Bolt:
+        if not isinstance(code, Expr | Mapping):
+            return as_bolt(code)
+        if not inputs:
+            raise DefinitionError("an expression needs an input to be checked against")
+        first = inputs[0].stream if isinstance(inputs[0], Grouped) else inputs[0]
+        return expression_bolt(code, self._own(first).schema)
+
     def _stand_in(self, name: str, code: Any) -> Any:
         component = look_up(self._components, name, "component")
         with blaming(f"the stand-in for {name!r}"):
@@ -184,6 +197,12 @@ class Topology:
                 schema = schema.select(dict.fromkeys(expects.names + grouping.keys))
         pickled(grouping, "its grouping")
         return Edge(stream.component, stream.name, target, grouping, schema)
+
+
+def _bolt_name(code: Any) -> str:
+    if isinstance(code, Expr | Mapping):
+        return "filter" if isinstance(code, Expr) else "select"
+    return default_name(code)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The frozen graph that the engine runs. Both builders, plain and Trident, produce one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -96,7 +96,9 @@ class Graph:
     #: How the driver reads each persistent aggregate.
     states: Mapping[str, Fold] = field(default_factory=dict, repr=False)
     #: Plans it again for other numbers of tasks, where its shape depends on them.
-    replan: "Callable[[Graph, Mapping[str, int]], Graph] | None" = field(default=None, repr=False)
+    replan: "Replan | None" = field(default=None, repr=False)
+    #: Whether it names no parallelism, and only its speed depends on that.
+    takes_cores: bool = False
     #: Whether the sources of a plain topology go on from where an earlier run left them.
     resumes: bool = True
     #: Whether a later run will go on with Trident's windows, so that an input's end is not final.
@@ -195,6 +197,13 @@ class Graph:
             components[name] = replace(component, options=options)
         return replace(self, components=components)
 
+    def on_cores(self, cores: int) -> "Graph":
+        """With a task for each core, if it takes them and has a partition for each."""
+        tasks = min(cores, max(map(len, self.partitions.values()), default=1))
+        if self.takes_cores and self.replan and tasks > 1:
+            return self.replan.with_default(self, tasks)
+        return self
+
     def rebalanced(self, tasks: Mapping[str, int]) -> "Rebalance":
         """With no `tasks` the numbers stay, and only the tasks' places change."""
         for name, count in tasks.items():
@@ -228,6 +237,14 @@ class Rebalance:
     graph: Graph
     leaving: frozenset[str]
     joining: frozenset[str]
+
+
+class Replan(Protocol):
+    def __call__(self, graph: Graph, tasks: Mapping[str, int]) -> Graph:
+        """With so many tasks for these steps."""
+
+    def with_default(self, graph: Graph, tasks: int) -> Graph:
+        """With so many tasks wherever the topology asks for no number."""
 
 
 class Buildable(Protocol):

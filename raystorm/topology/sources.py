@@ -64,6 +64,8 @@ class Source(ABC):
     lag_unit = "rows"
     #: True for released dead letters, which a topology does not wait for once its input has ended.
     is_auxiliary = False
+    #: True if only speed depends on how many tasks read it, so that by default several may.
+    reads_in_parallel = False
 
     @abstractmethod
     def partitions(self) -> Sequence[str]:
@@ -116,6 +118,13 @@ class Source(ABC):
 
     def prepare(self, context: Context) -> None:  # noqa: B027 - optional
         """Called in each task, before any partition is opened."""
+
+    def narrow(self, fields: Sequence[str]) -> bool:
+        """Called in each task before `prepare`, if the topology uses only these of its fields.
+
+        Return True if its readers will now leave out the others.
+        """
+        return False
 
     def commit(self, positions: Mapping[str, Position]) -> None:  # noqa: B027 - optional
         """Every row before these positions is fully processed, and will not be read again."""

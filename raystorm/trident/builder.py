@@ -15,9 +15,10 @@ from raystorm.plan.logical import LogicalPlan, Node, NodeId
 from raystorm.plan.lowering.lower import Lowering
 from raystorm.space.defaults import temporary_space
 from raystorm.space.space import Space
+from raystorm.topology.declaring import options_of
 from raystorm.topology.graph import Graph
 from raystorm.topology.naming import blaming, check_name, look_up
-from raystorm.topology.settings import Options, SettingKeywords, Settings, from_keywords
+from raystorm.topology.settings import SettingKeywords, Settings, from_keywords
 
 
 class PlanBuilder:
@@ -25,7 +26,7 @@ class PlanBuilder:
         self,
         name: str,
         *,
-        parallelism: int = 1,
+        parallelism: int | None = None,
         at_end: AtEnd | None = None,
         **settings: Unpack[SettingKeywords],
     ) -> None:
@@ -33,7 +34,7 @@ class PlanBuilder:
         self.name = name
         with blaming(f"topology {name!r}"):
             self.settings = from_keywords(Settings, settings)
-            Options(parallelism=parallelism)
+            options_of(None, {"parallelism": parallelism})
             if not self.settings.acking:
                 raise DefinitionError("Trident has transactions in place of acks; drop acking=")
             if at_end not in (None, *get_args(AtEnd)):
@@ -54,7 +55,7 @@ class PlanBuilder:
         return stream.id
 
     def explain(self) -> str:
-        """Print the stages that the steps are fused into, and return the same text."""
+        """Print the stages, their steps and which of those call Python. Returns the same text."""
         text = compiler.explain(self._job)
         print(text)
         return text

@@ -15,7 +15,8 @@ from raystorm.trident.streams import Stream
 class Topology(PlanBuilder):
     """Streams that are processed in transactions, exactly once, and functions that query them.
 
-    `parallelism` is the number of tasks of each transactional stage that asks for no other.
+    `parallelism` is the number of tasks of each transactional stage that asks for no other. By
+    default it is the number of cores if only speed depends on it, and otherwise 1.
     `max_pending` is the number of transactions that may be under way at once.
 
     `at_end` is what the end of the input does to open windows: `"close_all"`, `"close_past"` or

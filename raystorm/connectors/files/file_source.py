@@ -24,6 +24,7 @@ _TIDYING_S = 3600.0
 
 class FileSource(Source):
     replay: Replay = "transactional"
+    reads_in_parallel = True
     unlisted_are_gone = True
 
     def __init__(self, names: Sequence[str], *, follow: bool, s3: S3 | None) -> None:

@@ -44,6 +44,11 @@ class JsonLinesFiles(RecordFiles):
     def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
         return segments_of(file, size, follow=self._follows(file))
 
+    def narrow(self, fields: Sequence[str]) -> bool:
+        if not self._is_raw:
+            self.emits = self._schema = self._schema.select(fields)
+        return not self._is_raw
+
     def _decoder_for(self, schema: Schema, layout: Any, hour: RepeatedHour | None) -> Decoder:
         return _AnyLineEnd(schema, self._spelling.in_pass(hour))
 

@@ -57,6 +57,10 @@ class ParquetFiles(FileSource):
         self.emits = Schema.of(emits)
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
 
+    def narrow(self, fields: Sequence[str]) -> bool:
+        self.emits = self.emits.select(fields)
+        return True
+
     def _open(self, file: InputFile, index: int, position: Position) -> Reader:
         with reading(file.path), _arrow_errors():
             return _RunReader(file, index, self.emits, self._spelling, position)

@@ -102,6 +102,7 @@ class KafkaSource(Source):
             repeated_hour=repeated_hour,
         )
         self.emits = self._decode.emits
+        self.reads_in_parallel = decode is None
         self.replay, self.bounded = replay, not follow
         self.default_name = self._address.topic.replace(".", "_")
         self._topic = Topic("", 0)
@@ -127,6 +128,11 @@ class KafkaSource(Source):
             self._check_same(topic.id)
             count = topic.partitions
         return [f"{self._address.topic}:{index}" for index in range(count)]
+
+    def narrow(self, fields: Sequence[str]) -> bool:
+        if decode := self._decode.narrowed(fields):
+            self._decode, self.emits = decode, decode.emits
+        return decode is not None
 
     def prepare(self, context: Context) -> None:
         self._context = context

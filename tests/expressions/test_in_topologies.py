@@ -1,0 +1,147 @@
+"""Expressions as steps of Trident, and as bolts."""
+
+import datetime as dt
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import raystorm as rs
+from raystorm import col, trident
+from raystorm.testing import Simulation
+
+ORDER = {"status": str, "customer": {"region": str}, "qty": int, "cents": int, "note": int}
+ORDERS = [
+    {"status": status, "customer": {"region": region}, "qty": qty, "cents": 100, "note": 0}
+    for status, region, qty in [
+        ("paid", "n", 2),
+        ("open", "n", 5),
+        ("paid", "s", 0),
+        ("paid", "n", 1),
+    ]
+]
+
+
+def drained(stream):
+    with Simulation(stream.topology, collect=[stream]) as sim:
+        sim.drain()
+    return sim.output(stream)
+
+
+def orders():
+    return trident.Topology("sales").stream(ORDERS, emits=ORDER)
+
+
+def test_takings_by_region():
+    paid = orders().filter(col("status") == "paid")
+    takings = paid.with_columns(region=col("customer.region")).group_by("region")
+    state = takings.persistent_aggregate("takings", cents=trident.Sum(col("qty") * col("cents")))
+    assert dict(drained(state.new_values)) == {"n": 300, "s": 0}
+
+
+def test_fields_are_named_by_keyword_alias_or_first_column_and_replaced_in_place():
+    stream = orders().select("qty", col("customer.region"), (col("cents") + 1), one=rs.lit(1))
+    stream = stream.with_columns(col("qty") * 2, col("qty").alias("name"))
+    assert drained(stream)[0]._asdict() == {
+        "qty": 4,
+        "region": "n",
+        "cents": 101,
+        "one": 1,
+        "name": 2,
+    }
+    with pytest.raises(rs.DefinitionError, match="'qty' is taken twice"):
+        stream.select("qty", col("qty") + 1)
+
+
+def test_a_key_that_is_replaced_is_partitioned_again():
+    app = trident.Topology("keys", parallelism=3)
+    numbers = app.stream(range(30), emits={"n": int}).partition_by("n")
+    counts = numbers.group_by(col("n") % 2).persistent_aggregate("odd", rows=trident.Count())
+    assert dict(drained(counts.new_values)) == {0: 15, 1: 15}
+
+
+def test_a_reducer_beside_an_expression_sees_just_the_streams_fields():
+    class Widths(trident.Reducer):
+        def init(self):
+            return 0
+
+        def reduce(self, value, row):
+            return max(value, len(row))
+
+    totals = orders().persistent_aggregate("s", width=Widths(), most=trident.Max(col("qty") + 1))
+    assert drained(totals.new_values)[-1] == (len(ORDER), 6)
+
+
+def test_event_time_and_window_aggregates_of_expressions():
+    rows = trident.Topology("t").stream(
+        [(1000, 1), (2000, 2), (61000, 3)], emits={"ms": int, "n": int}
+    )
+    timed = rows.event_time(col("ms").from_epoch("ms").alias("at"), lag_s=0).filter(col("n") > 0)
+    sums = timed.window(trident.Tumbling(60)).aggregate(total=trident.Sum(col("n") * 10))
+    assert [(row.start.minute, row.total) for row in drained(sums)] == [(0, 30), (1, 30)]
+    assert sums.schema.fields["start"].label == dt.datetime.__name__
+
+
+def test_explode_repeats_the_other_fields():
+    lines = trident.Topology("t").stream(
+        [(1, "a b"), (2, ""), (3, "c")], emits={"n": int, "line": str}
+    )
+    words = col("line").str.split().explode()
+    expected = [(1, "a"), (1, "b"), (3, "c")]
+    assert drained(lines.select("n", words)) == drained(lines.with_columns(words)) == expected
+    assert drained(lines.select(col("line").str.split("b").explode())) == [
+        ("a ",),
+        ("",),
+        ("",),
+        ("c",),
+    ]
+
+
+def test_a_row_that_fails_stops_the_topology_or_is_a_dead_letter(tmp_path):
+    each = col("cents") // col("qty")
+    with pytest.raises(ValueError, match="divide by zero"):
+        drained(orders().select(each))
+    kept = orders().select(each, on_error="dead_letter", step_name="unit price")
+    with Simulation(kept.topology, collect=[kept]) as sim:
+        sim.drain()
+        [letter] = sim.dead_letters("unit price")
+    assert sim.output(kept) == [(50,), (20,), (100,)]
+    assert letter.customer == {"region": "s"}
+
+
+def test_a_call_that_fails_fails_alone():
+    app = trident.Topology("t")
+    numbers = app.drpc("sum", text=str).select(n=col("text").str.split().explode())
+    numbers.filter(col("n") != "-").aggregate(total=trident.Sum(col("n").cast(int)))
+    with Simulation(app) as sim:
+        with pytest.raises(ValueError, match="'x'"):
+            sim.call("sum", "1 x")
+        assert sim.call("sum", "1 - 2") == [(3,)]
+
+
+def test_as_bolts():
+    spout = rs.Topology("sales").spout(ORDERS, emits=ORDER)
+    paid = spout.bolt(col("status") == "paid")
+    each = {"region": col("customer.region"), "each": col("cents") // col("qty")}
+    priced = paid.fields("status").bolt(each, parallelism=2, on_error="dead_letter")
+    assert sorted(drained(priced)) == [("n", 50), ("n", 100)]
+    with pytest.raises(rs.DefinitionError, match="is int, not a condition"):
+        spout.bolt(col("qty"), name="other")
+
+
+@pytest.mark.parametrize("source", [rs.JsonLinesFiles, rs.ParquetFiles])
+def test_a_source_does_not_decode_fields_that_no_step_reads(tmp_path, source):
+    rows, path = [order | {"note": "not a number"} for order in ORDERS], tmp_path / "orders"
+    if source is rs.ParquetFiles:
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    else:
+        path.write_text("\n".join(map(json.dumps, rows)))
+
+    def read():
+        return trident.Topology("t").stream(source(path, emits=ORDER))
+
+    assert drained(read().filter(col("qty") > 1).select("status")) == [("paid",), ("open",)]
+    assert drained(read().persistent_aggregate("all", n=trident.Count()).new_values)[-1] == (4,)
+    with pytest.raises(rs.RaystormError, match="note"):
+        drained(read())
