@@ -59,6 +59,23 @@ def test_a_heavy_step_after_one_reader_uses_every_task():
     assert min(used.values()) >= 40
 
 
+def test_siblings_get_the_right_fields_though_another_branch_reads_more():
+    seen = {}
+
+    def work(row, context):
+        seen[row.n] = context.task_index
+        simulation._world.now += 0.05
+
+    app = trident.Topology("t", parallelism=2)
+    rows = app.stream(OnePartition(40)).map(lambda row: (-1, row.n), emits={"other": int, **N})
+    rows.peek(lambda row: None)
+    rows.shuffle().project("n").peek(work)
+    simulation = Simulation(app, active=False)
+    simulation.activate()
+    simulation.drain()
+    assert (sorted(seen), set(seen.values())) == (list(range(40)), {0, 1})
+
+
 def test_a_light_step_keeps_its_rows():
     [(_, kept)] = tasks_used(50_000, row_s=0).most_common(1)
     assert kept > 49_900
