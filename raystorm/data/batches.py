@@ -36,6 +36,17 @@ def concat(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.concat_batches(batches)
 
 
+def in_pieces(given: list[pa.RecordBatch], piece_bytes: int) -> Iterator[list[pa.RecordBatch]]:
+    """Empty the list, in order, about so much at a time."""
+    given.reverse()
+    while given:
+        piece, size_bytes = [], 0
+        while given and size_bytes < piece_bytes:
+            piece.append(given.pop())
+            size_bytes += piece[-1].nbytes
+        yield piece
+
+
 def take(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
     return batch.take(rows) if batch.num_columns else rows_only(len(rows))
 

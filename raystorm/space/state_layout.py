@@ -117,7 +117,7 @@ class StateDescription:
     layout: str = ""
     #: Names its bucket of blocks. It differs after a reset.
     id: str = ""
-    #: It is in the space, but is no aggregate: see `raystorm.space.shelf`.
+    #: It is in the space, but is no aggregate: it is a window's, a join's or a keyed function's.
     is_shelved: bool = False
 
     @property

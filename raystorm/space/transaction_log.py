@@ -86,6 +86,9 @@ class TopologyRecords:
         found = self.records.scan(self.bucket, *layout.prefix_range(layout.STATES))
         return {k.removeprefix(layout.STATES): StateDescription.decode(v) for k, v in found}
 
+    def blocks_bucket(self, state: str) -> str:
+        return layout.blocks_bucket(self.topology, self.states()[state].id)
+
     def stateful_bolts(self) -> set[str]:
         keys = self.records.sizes(layout.bolts_bucket(self.topology))
         return {key.partition("/")[0] for key in keys}
@@ -125,10 +128,8 @@ class TopologyRecords:
         [fence] = self.records.get(self.bucket, [layout.FENCE])
         fresh = _Fence(_Fence.parse(fence).attempt + 1, "reset")
         changes: list[Change] = [Put(self.bucket, layout.FENCE, fresh.encode())]
-        stored = self.states()
+        changes += [Clear(self.blocks_bucket(name)) for name in self.states() if name in states]
         for name in states:
-            if name in stored:
-                changes += [Clear(layout.blocks_bucket(self.topology, stored[name].id))]
             changes += [Delete(self.bucket, layout.STATES + name)]
             changes += [Clear(layout.state_bucket(self.topology, name))]
             changes += [Clear(layout.map_bucket(self.topology, name))]

@@ -25,8 +25,7 @@ from raystorm.data.schema import Schema
 from raystorm.data.sorting import changes, distinct
 from raystorm.space.state_layout import as_stored
 from raystorm.state.blocks import HASH, HASHES, BlockWriter
-from raystorm.state.runs import Run, RunReader, Runs
-from raystorm.state.store import Parts
+from raystorm.state.runs import Parts, Run, RunReader, Runs
 
 #: The part that has each key's partial results.
 VALUES = "values"
@@ -79,7 +78,8 @@ class Aggregates:
         self._values = Runs(
             writer,
             stored_schema(stored),
-            parts.get(VALUES, ()),
+            VALUES,
+            parts,
             lambda rows: overflow.condense(stored, rows, by_key(rows, stored.keys.names)),
             partial(overflow.peak, stored),
         )
@@ -89,12 +89,11 @@ class Aggregates:
                 codec, part = measure.parts[0].codec, f"{name}.0"
                 assert isinstance(codec, ListOf)
                 schema = Schema(declared.keys.fields | {_ITEM: codec._item} | HASHES.fields)
-                self._sets[part] = Runs(writer, schema, parts.get(_set_part(part), ()))
+                self._sets[part] = Runs(writer, schema, f"distinct-{name.encode().hex()}", parts)
 
     @property
     def parts(self) -> dict[str, list[Run]]:
-        sets = {_set_part(name): each.runs for name, each in self._sets.items()}
-        return {VALUES: self._values.runs} | sets
+        return {each.name: each.runs for each in (self._values, *self._sets.values())}
 
     def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged:
         return look_up(self._values.reader, as_stored(self.fold), keys, rows)
@@ -129,10 +128,6 @@ class Aggregates:
 
     def _hashes(self, partials: pa.RecordBatch) -> Hashes:
         return key_hashes([partials[key] for key in self.fold.keys.names], len(partials))
-
-
-def _set_part(name: str) -> str:
-    return f"distinct-{name.encode().hex()}"
 
 
 def _new_rows(items: pa.RecordBatch, stored: RunReader) -> batches.Indices:

@@ -22,6 +22,7 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.keys import Hashes, HashRange
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import ordering
 from raystorm.errors import RaystormError
 from raystorm.space import schemas
 from raystorm.space.errors import SpaceDamagedError
@@ -37,6 +38,8 @@ DEFAULT_CACHE_BYTES = 64 << 20
 PAGE_BYTES = 32 << 10
 BLOCK_BYTES = 4 << 20
 _WRITE_BYTES = 8 << 20
+# Until it has this much to write, a writer waits: a new block is often merged before the commit.
+_UNWRITTEN_BYTES = 32 << 20
 
 Cached = TypeVar("Cached")
 _schema_from_text = lru_cache(256)(schemas.from_text)
@@ -58,9 +61,6 @@ class Block(NamedTuple):
     #: Both are 0 if its rows have no due time.
     first_due: int
     last_due: int
-
-    def deletion(self, bucket: str) -> Change:
-        return Clear(bucket, *prefix_range(f"{self.name}/"))
 
 
 class Index(NamedTuple):
@@ -140,7 +140,7 @@ class BlockReader:
         counts = [sum(next(sizes) for _ in pages) for _, _, pages in chosen]
         alike = groupby(zip(stored, found, strict=True), lambda each: id(each[0]))
         joined = [batches.concat([page for _, page in each]) for _, each in alike]
-        return schema.concat([_converted(batch, schema.arrow) for batch in joined]), counts
+        return schema.concat([converted(batch, schema.arrow) for batch in joined]), counts
 
     def read(
         self, blocks: Sequence[Block], schema: Schema, hashes: HashRange, until: int | None = None
@@ -155,9 +155,9 @@ class BlockReader:
             is_wanted &= (index.last_dues >= block.first_due) & (index.first_dues <= last_due)
             if pages := np.flatnonzero(is_wanted).tolist():
                 batch, _ = self.pages([(block, index, pages)], schema)
-                batch = _between(batch, HASH, low, hashes.high)
+                batch = between(batch, HASH, low, hashes.high)
                 is_timed = DUE in index.schema.fields and DUE in schema.fields
-                found.append(_between(batch, DUE, block.first_due, last_due) if is_timed else batch)
+                found.append(between(batch, DUE, block.first_due, last_due) if is_timed else batch)
         return schema.concat(found)
 
     def forget(self, blocks: Iterable[Block]) -> None:
@@ -202,12 +202,12 @@ class BlockWriter(BlockReader):
         self.added: list[Block] = []
         self._write = write
         self._serial = 0
-        self._unwritten: list[Change] = []
+        self._unwritten: dict[str, tuple[list[Put], int]] = {}
         self._unwritten_bytes = 0
 
     def add(self, batch: pa.RecordBatch, schema: Schema) -> list[Block]:
         """Store the rows in the order that they have."""
-        batch, size_bytes = _converted(batch, schema.arrow), batch.nbytes
+        batch, size_bytes = converted(batch, schema.arrow), batch.nbytes
         stride = max(-(-len(batch) // max(round(size_bytes / BLOCK_BYTES), 1)), 1)
         blocks = []
         for start in range(0, len(batch), stride):
@@ -216,20 +216,36 @@ class BlockWriter(BlockReader):
             share_bytes = size_bytes * len(rows) // len(batch)
             block, puts = self._encode(f"{self.prefix}{self._serial}", rows, schema, share_bytes)
             blocks.append(block)
-            self._unwritten += puts
+            self._unwritten[block.name] = puts, share_bytes
             self._unwritten_bytes += share_bytes
-            if self._unwritten_bytes >= _WRITE_BYTES:
+            if self._unwritten_bytes >= _UNWRITTEN_BYTES:
                 self.flush()
         self.added += blocks
         return blocks
 
     def flush(self) -> None:
-        if self._unwritten:
-            self._write(self._unwritten)
-        self._unwritten, self._unwritten_bytes = [], 0
+        """In several writes, so that other writers of the space never wait long."""
+        changes, total_bytes = list[Change](), 0
+        for puts, size_bytes in self._unwritten.values():
+            changes += puts
+            if (total_bytes := total_bytes + size_bytes) >= _WRITE_BYTES:
+                self._write(changes)
+                changes, total_bytes = [], 0
+        if changes:
+            self._write(changes)
+        self._unwritten, self._unwritten_bytes = {}, 0
+
+    def discard(self, blocks: Sequence[Block]) -> list[Change]:
+        """Give what deletes them. Those that are not written yet never will be."""
+        self.forget(blocks)
+        written = [block for block in blocks if block.name not in self._unwritten]
+        for block in blocks:
+            self._unwritten_bytes -= self._unwritten.pop(block.name, ([], 0))[1]
+        return [Clear(self.bucket, *prefix_range(f"{block.name}/")) for block in written]
 
     def _fetch(self, keys: list[str]) -> list[bytes]:
-        self.flush()
+        if any(key.rpartition("/")[0] in self._unwritten for key in keys):
+            self.flush()
         try:
             return super()._fetch(keys)
         except BlockGoneError as error:
@@ -288,7 +304,13 @@ def size_of(blocks: Iterable[Block]) -> int:
     return sum(block.size_bytes for block in blocks)
 
 
-def _between(batch: pa.RecordBatch, column: str, low: int, high: int) -> pa.RecordBatch:
+def sorted_by(batch: pa.RecordBatch, column: str) -> pa.RecordBatch:
+    """Rows with equal values keep their order."""
+    values = batch[column].to_numpy()
+    return batch.take(ordering(values)) if (values[1:] < values[:-1]).any() else batch
+
+
+def between(batch: pa.RecordBatch, column: str, low: int, high: int) -> pa.RecordBatch:
     values = batch[column].to_numpy()
     rows = np.flatnonzero((values >= low) & (values <= high))
     if len(rows) and rows[-1] - rows[0] + 1 == len(rows):
@@ -296,10 +318,10 @@ def _between(batch: pa.RecordBatch, column: str, low: int, high: int) -> pa.Reco
     return batch.take(rows)
 
 
-def _converted(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+def converted(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Columns are matched by name. A new one is null, and one whose type was widened is cast."""
     if batch.schema == schema:
         return batch
-    present = dict(zip(batch.schema.names, batch.columns, strict=True))
-    columns = [present.get(field.name, pa.nulls(len(batch), field.type)) for field in schema]
+    present = set(batch.schema.names)
+    columns = [batch[f.name] if f.name in present else pa.nulls(len(batch), f.type) for f in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)

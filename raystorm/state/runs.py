@@ -10,10 +10,12 @@ in proportion to what is written, so no commit pays for more than a small multip
 """
 
 import json
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -23,7 +25,7 @@ from raystorm.data import batches
 from raystorm.data.batches import Mask
 from raystorm.data.keys import Hashes, HashRange
 from raystorm.data.schema import Schema
-from raystorm.data.sorting import changes, ordering
+from raystorm.data.sorting import changes
 from raystorm.state import blocks as block_sizes
 from raystorm.state import bloom
 from raystorm.state.blocks import (
@@ -35,6 +37,7 @@ from raystorm.state.blocks import (
     Pages,
     hash_ranges,
     size_of,
+    sorted_by,
 )
 
 #: The column that a schema needs if rows are to be erased. Null counts as `_ADDS`.
@@ -49,6 +52,8 @@ NO_HASHES: Hashes = np.zeros(0, np.uint64)
 _RATIO, _OLDEST_RATIO = 7, 2
 # For each byte written, every merge under way reads this many.
 _PACE = 3
+# With more than these shares of rows dead, all runs are merged: at that pace, or at once.
+_HALF_DEAD, _MOSTLY_DEAD = 0.5, 0.8
 _LOOKUP_PAGES = 64
 
 #: Given rows in order of hash, it gives as few as mean the same, in any order.
@@ -96,6 +101,10 @@ class Run:
         return replace(self, blocks=tuple(kept))
 
 
+#: The runs of each part of a state, oldest first.
+Parts = Mapping[str, Sequence[Run]]
+
+
 class RunReader:
     """Reads runs that do not change."""
 
@@ -105,13 +114,18 @@ class RunReader:
         self._bounds = np.concatenate([np.zeros((0, 2), np.uint64), *(run.bounds for run in runs)])
         self._is_filtered = _worth_filtering(runs, reader.cache_bytes)
 
-    def get(self, hashes: Hashes) -> pa.RecordBatch:
-        """The rows of some hashes, which are sorted and distinct. Each one's are oldest first."""
+    def get(self, hashes: Hashes, dues: tuple[int, int] | None = None) -> pa.RecordBatch:
+        """The rows of some hashes, which are sorted and distinct. Each one's are oldest first.
+
+        Given a first and a last due time, it skips the pages that have no row between them.
+        """
         found, wanted, chosen, pages = [], [], list[Pages](), 0
         candidates = self._candidates(hashes)
         indexes = self._reader.indexes(block for block, _ in candidates)
         for (block, sought), index in zip(candidates, indexes, strict=True):
             is_hit = sought.searchsorted(index.lows) < sought.searchsorted(index.highs, "right")
+            if dues is not None:
+                is_hit &= (index.last_dues >= dues[0]) & (index.first_dues <= dues[1])
             if hits := is_hit.nonzero()[0].tolist():
                 chosen.append((block, index, hits))
                 wanted.append(sought)
@@ -166,7 +180,7 @@ class _Merge:
     remaining: deque[HashRange]
     output: Run
     #: It takes a step whenever this is not negative.
-    credit_bytes: int = 0
+    credit_bytes: float
 
 
 class Runs:
@@ -176,20 +190,23 @@ class Runs:
         self,
         writer: BlockWriter,
         schema: Schema,
-        runs: Iterable[Run] = (),
+        name: str,
+        saved: Parts,
         merge: MergeOperator | None = None,
         peak_of: Callable[[pa.RecordBatch], float] = lambda _: 0.0,
     ) -> None:
-        self.schema = schema
+        self.schema, self.name = schema, name
         self._writer, self._merge, self._peak_of = writer, merge, peak_of
-        self._tiers: list[Run | _Merge] = list(runs)
+        self._tiers: list[Run | _Merge] = list(saved.get(name, ()))
         self._reader: RunReader | None = None
-        self._expired_until: int | None = None
 
     @property
     def runs(self) -> list[Run]:
-        nested = [[t] if isinstance(t, Run) else [t.output, *t.inputs] for t in self._tiers]
-        return [run for runs in nested for run in runs if run.blocks]
+        return [run for run in self._all_runs() if run.blocks]
+
+    @property
+    def parts(self) -> dict[str, list[Run]]:
+        return {self.name: self.runs}
 
     @property
     def reader(self) -> RunReader:
@@ -199,9 +216,9 @@ class Runs:
 
     def add(self, rows: pa.RecordBatch, erased: Hashes = NO_HASHES, erased_rows: int = 0) -> None:
         """Erase the sorted hashes `erased`, which had about so many rows, and then add rows."""
-        run = self._stored(_by_hash(rows), erased, erased_rows)
-        if not run.blocks:
+        if not len(rows) and not len(erased):
             return
+        run = self._stored(_by_hash(rows), erased, erased_rows)
         for tier in self._tiers:
             if isinstance(tier, _Merge):
                 tier.credit_bytes += _PACE * run.size_bytes * (run.rows + erased_rows) // run.rows
@@ -214,9 +231,23 @@ class Runs:
             self._tiers.append(run)
         self._reader = None
 
-    def expire(self, until: int) -> None:
-        """Let go of the rows that are due by then. Lookups may find some until they are merged."""
+    def compact(self, expired_until: int | None = None) -> Iterator[None]:
+        """Do the merging that is due. It yields after each step, of some tens of milliseconds.
 
+        Rows that are due by `expired_until` may be dropped. Lookups find them until they are.
+        """
+        if expired_until is not None:
+            self._drop_expired_blocks(expired_until)
+        self._begin_merge()
+        for merge in [tier for tier in self._tiers if isinstance(tier, _Merge)]:
+            at = next(at for at, tier in enumerate(self._tiers) if tier is merge)
+            while merge.remaining and merge.credit_bytes >= 0:
+                self._step(merge, expired_until, is_oldest=at == 0)
+                if not merge.remaining:
+                    self._tiers[at : at + 1] = _finished(merge, is_oldest=at == 0)
+                yield
+
+    def _drop_expired_blocks(self, until: int) -> None:
         def alive(run: Run) -> Run:
             kept = tuple(block for block in run.blocks if block.last_due > until)
             return run if len(kept) == len(run.blocks) else replace(run, blocks=kept)
@@ -226,40 +257,35 @@ class Runs:
                 tier.output, tier.inputs = alive(tier.output), list(map(alive, tier.inputs))
         tiers = [alive(tier) if isinstance(tier, Run) else tier for tier in self._tiers]
         self._tiers = [tier for tier in tiers if isinstance(tier, _Merge) or tier.blocks]
-        self._expired_until, self._reader = until, None
-
-    def compact(self) -> Iterator[None]:
-        """Do the merging that is due. It yields after each step, of some tens of milliseconds."""
-        self._begin_merge()
-        for merge in [tier for tier in self._tiers if isinstance(tier, _Merge)]:
-            at = next(at for at, tier in enumerate(self._tiers) if tier is merge)
-            while merge.remaining and merge.credit_bytes >= 0:
-                self._step(merge, is_oldest=at == 0)
-                if not merge.remaining:
-                    self._tiers[at : at + 1] = _finished(merge, is_oldest=at == 0)
-                yield
+        self._reader = None
 
     def _begin_merge(self) -> None:
-        """Runs that are older than a merge under way wait for it."""
-        first = len(self._tiers)
-        while first and isinstance(self._tiers[first - 1], Run):
-            first -= 1
-        free = [tier for tier in self._tiers[first:] if isinstance(tier, Run)]
-        if count := _worth_merging(free, has_oldest=first == 0):
-            inputs = free[-count:]
-            blocks = [block for run in inputs for block in run.blocks]
-            remaining = deque(hash_ranges(blocks, block_sizes.BLOCK_BYTES))
-            self._tiers[-count:] = [_Merge(inputs, remaining, Run())]
+        runs = self._all_runs()
+        dead_share = sum(run.erased_rows for run in runs) / max(sum(run.rows for run in runs), 1)
+        if dead_share > _MOSTLY_DEAD:
+            # No later write may come to pay for it, and most of the work is only reading.
+            self._tiers = [_merge_of(runs, math.inf)]
+            return
+        # Runs that are older than a merge under way wait for it.
+        free = list(takewhile(lambda tier: isinstance(tier, Run), reversed(self._tiers)))
+        has_oldest, runs = len(free) == len(self._tiers), runs[len(runs) - len(free) :]
+        count = worth_merging([run.size_bytes for run in runs], has_oldest=has_oldest)
+        if count := len(runs) if has_oldest and dead_share > _HALF_DEAD else count:
+            self._tiers[-count:] = [_merge_of(runs[-count:], 0)]
 
-    def _step(self, merge: _Merge, *, is_oldest: bool) -> None:
+    def _all_runs(self) -> list[Run]:
+        nested = [[t] if isinstance(t, Run) else [t.output, *t.inputs] for t in self._tiers]
+        return [run for runs in nested for run in runs]
+
+    def _step(self, merge: _Merge, expired_until: int | None, *, is_oldest: bool) -> None:
         hashes = merge.remaining.popleft()
         blocks = [block for run in merge.inputs for block in run.blocks]
         read = self._writer.read(blocks, self.schema, hashes)
         rows, erased = _current(_by_hash(read))
         # Rows that are dropped here no longer count as dead.
         dropped = len(read) - len(rows)
-        if self._expired_until is not None:
-            rows = rows.filter(rows[DUE].to_numpy() > self._expired_until)
+        if expired_until is not None:
+            rows = rows.filter(rows[DUE].to_numpy() > expired_until)
         if self._merge is not None:
             rows = _by_hash(self._merge(rows))
         merged = self._stored(rows, NO_HASHES if is_oldest else erased, -dropped)
@@ -277,21 +303,24 @@ class Runs:
         return Run(tuple(blocks), erased_rows + len(rows) - count, peak)
 
 
+def _merge_of(inputs: list[Run], credit_bytes: float) -> _Merge:
+    blocks = [block for run in inputs for block in run.blocks]
+    return _Merge(inputs, deque(hash_ranges(blocks, block_sizes.BLOCK_BYTES)), Run(), credit_bytes)
+
+
 def _finished(merge: _Merge, *, is_oldest: bool) -> list[Run]:
     erased_rows = sum(run.erased_rows for run in (merge.output, *merge.inputs))
     output = replace(merge.output, erased_rows=0 if is_oldest else max(erased_rows, 0))
     return [output] if output.blocks else []
 
 
-def _worth_merging(runs: Sequence[Run], *, has_oldest: bool) -> int:
-    """How many of the newest runs to merge, if any."""
-    if has_oldest and 2 * sum(run.erased_rows for run in runs) > sum(run.rows for run in runs):
-        return len(runs)
-    newer_bytes = sum(run.size_bytes for run in runs)
-    for at, run in enumerate(runs[:-1]):
-        newer_bytes -= run.size_bytes
-        if newer_bytes >= run.size_bytes * (_OLDEST_RATIO if has_oldest and not at else _RATIO):
-            return len(runs) - at
+def worth_merging(sizes: Sequence[int], *, has_oldest: bool = False) -> int:
+    """Given the sizes of runs, oldest first: how many of the newest to merge, if any."""
+    newer_bytes = sum(sizes)
+    for at, size in enumerate(sizes[:-1]):
+        newer_bytes -= size
+        if newer_bytes >= size * (_OLDEST_RATIO if has_oldest and not at else _RATIO):
+            return len(sizes) - at
     return 0
 
 
@@ -309,8 +338,7 @@ def _worth_filtering(runs: Sequence[Run], cache_bytes: float) -> Mask:
 
 
 def _by_hash(rows: pa.RecordBatch) -> pa.RecordBatch:
-    hashes = rows[HASH].to_numpy()
-    return rows.take(ordering(hashes)) if (hashes[1:] < hashes[:-1]).any() else rows
+    return sorted_by(rows, HASH)
 
 
 def _current(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, Hashes]:

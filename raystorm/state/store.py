@@ -11,7 +11,7 @@ its rows out of those that lie across an end of it. Every task does so in the sa
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import zip_longest
@@ -22,11 +22,9 @@ from raystorm.space import state_layout as layout
 from raystorm.space.records import Change, Delete, Guard, GuardError, Put, Records
 from raystorm.space.state_layout import StateDescription
 from raystorm.state.blocks import Block, BlockWriter
-from raystorm.state.runs import Run
+from raystorm.state.runs import Parts, Run
 
 _MANIFEST = "manifest/"
-#: The runs of each part, oldest first.
-Parts = Mapping[str, Sequence[Run]]
 
 
 class RunKey(NamedTuple):
@@ -102,10 +100,10 @@ class Store:
             if self.hashes.overlaps(block.low, block.high)
         ]
         unused = [block for block in (*dropped, *writer.added) if block.name not in kept]
-        writer.flush()
+        changes += writer.discard(unused)
         writer.added.clear()
-        writer.forget(unused)
-        return changes + [block.deletion(writer.bucket) for block in unused]
+        writer.flush()
+        return changes
 
     def _own_share(self, run: Run) -> Run:
         hashes, writer, blocks = self.hashes, self.writer, list[Block]()
@@ -115,7 +113,9 @@ class Store:
             elif hashes.overlaps(block.low, block.high):
                 [index] = writer.indexes([block])
                 blocks += writer.add(writer.read([block], index.schema, hashes), index.schema)
-        erased_rows = run.erased_rows * sum(block.rows for block in blocks) // run.rows
+        # Rather too many than too few, or their room would never be given back.
+        rows = sum(block.rows for block in run.blocks if hashes.overlaps(block.low, block.high))
+        erased_rows = run.erased_rows * rows // run.rows
         return replace(run, blocks=tuple(blocks), erased_rows=erased_rows)
 
 

@@ -12,7 +12,6 @@ import pytest
 
 import raystorm as rs
 from raystorm import trident
-from raystorm.space import state_layout
 from raystorm.space.errors import SpaceDamagedError
 from raystorm.space.records import Delete, Put
 from raystorm.space.transaction_log import TopologyRecords
@@ -141,8 +140,7 @@ def test_a_state_that_has_lost_a_block_is_refused(embedded):
         stream.write(["same"])
         with counting(embedded) as simulation:
             simulation.drain()
-    stored = TopologyRecords(embedded.records, "t").states()["counts"]
-    bucket = state_layout.blocks_bucket("t", stored.id)
+    bucket = TopologyRecords(embedded.records, "t").blocks_bucket("counts")
     embedded.records.write([Delete(bucket, min(embedded.records.sizes(bucket)))])
     with pytest.raises(SpaceDamagedError, match="is gone; restore"):
         embedded.state("t", "counts").to_dict()

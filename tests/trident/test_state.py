@@ -11,7 +11,6 @@ from raystorm.data.keys import HashRange
 from raystorm.space import dead_letters
 from raystorm.space.errors import SpaceError
 from raystorm.space.records import GuardError
-from raystorm.space.state_layout import blocks_bucket
 from raystorm.space.transaction_log import LogWriter, TopologyRecords
 from raystorm.state.aggregates import Aggregates
 from raystorm.state.maps import MapState
@@ -156,8 +155,8 @@ def test_every_kind_of_aggregator_persists_through_compactions(kind, history):
             expected = key, digits, sum(values) / len(values), max(values), len(set(values))
             assert sim.call("get", key) == [(*expected, *[values] * len(history))]
         if kind is None:
-            stored = TopologyRecords(sim.space.records, "t").states()["state"]
-            assert 0 < len(sim.space.records.sizes(blocks_bucket("t", stored.id))) < 100
+            bucket = TopologyRecords(sim.space.records, "t").blocks_bucket("state")
+            assert 0 < len(sim.space.records.sizes(bucket)) < 100
 
 
 def test_a_global_aggregate_is_read_by_another_process(tmp_path):

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from raystorm.data.batches import Indices, Mask
 from raystorm.data.groups import SLOTS_A_ROW, Groups, group_rows, number_slots, refine
-from raystorm.data.keys import Hashes, hash_keys
 from raystorm.data.schema import Schema
 from raystorm.data.sorting import changes, ordering
+from raystorm.state.blocks import DUE, HASHES
 
 #: The time of the entry's first row, and of its last.
 TIME, LAST = "__time", "__last"
@@ -24,13 +24,13 @@ def combined(*schemas: Schema) -> Schema:
     return Schema({name: codec for schema in schemas for name, codec in schema.fields.items()})
 
 
+#: The columns by which the block store finds an entry.
+HASH_AND_DUE = combined(HASHES, numbers(DUE))
+
+
 def with_columns(batch: pa.RecordBatch, columns: dict[str, Any]) -> pa.RecordBatch:
     """Each replaces the column of its name, or is added at the end."""
     return pa.record_batch(dict(zip(batch.schema.names, batch.columns, strict=True)) | columns)
-
-
-def key_hashes(batch: pa.RecordBatch, keys: Sequence[str]) -> Hashes:
-    return hash_keys([batch[key] for key in keys]) if keys else np.zeros(len(batch), np.uint64)
 
 
 def by_key(batch: pa.RecordBatch, keys: Sequence[str]) -> Groups:

@@ -1,6 +1,6 @@
-"""What sessions, counted windows, interval joins and keyed functions share: state by key."""
+"""What sessions, counted windows and keyed functions share: state by key."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,17 +9,16 @@ import pyarrow as pa
 
 from raystorm.data.keys import Hashes
 from raystorm.data.schema import Schema
-from raystorm.data.sorting import changes, ordering
+from raystorm.data.sorting import distinct
 from raystorm.engine.transactions.protocol import LATEST
+from raystorm.operators.persist import Work
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import TIME, combined, key_hashes, numbers, with_columns
-from raystorm.operators.windows.sorted_blocks import DUE, HASH, NOTHING_DUE, KeyedRows, Timeline
-from raystorm.operators.windows.timed import Results, Timed
+from raystorm.operators.windows.entries import HASH_AND_DUE, TIME, combined, numbers, with_columns
+from raystorm.operators.windows.timed import Part, Timed
 from raystorm.operators.windows.times import Micros
-from raystorm.space.shelf import Block, Shelf
-
-_HASHES = Schema.of({HASH: pa.field(HASH, pa.uint64(), nullable=False)})
-_ALARMS = combined(_HASHES, numbers(DUE))
+from raystorm.state.blocks import DUE, HASH, BlockWriter, sorted_by
+from raystorm.state.runs import EFFECT, EFFECTS, Parts, Runs
+from raystorm.state.timeline import NOTHING_DUE, Timeline, in_chunks
 
 
 @dataclass(kw_only=True)
@@ -27,7 +26,8 @@ class Keyed(Timed):
     """Entries wait for the watermark, and then meet what is stored for their key, in time order.
 
     Each stored entry says when it is due. Its hash has an alarm for then, or for some earlier time,
-    so a key whose time keeps moving back costs no writes to the alarms.
+    so a key whose time keeps being put off costs no writes to the alarms. Keys that share a hash
+    are read and written together.
     """
 
     #: Whether a key that waits for no time has work to do at the end of the input.
@@ -46,76 +46,52 @@ class Keyed(Timed):
         """Yield results, and return all that is to be stored for these keys."""
         raise NotImplementedError
 
-    def _schemas(self) -> dict[str, Schema]:
+    def _mount(self, writer: BlockWriter, saved: Parts) -> list[Part]:
         waiting = combined(self.keys, self.summary.payload, numbers(TIME), self._waiting_columns())
-        stored = combined(self.keys, self._stored_columns(), _ALARMS)
-        return {"waiting": combined(waiting, _ALARMS), "stored": stored, "alarms": _ALARMS}
-
-    def _mount(self, shelf: Shelf, parts: Mapping[str, list[Block]]) -> None:
-        schemas = self._schemas()
-        self._stored_names = schemas["stored"].names
-        self._waiting = Timeline(shelf, schemas["waiting"], parts["waiting"])
-        self._stored = KeyedRows(shelf, schemas["stored"], parts["stored"])
-        self._ringing = Timeline(shelf, _ALARMS, parts["alarms"])
+        stored = combined(self.keys, self._stored_columns(), HASH_AND_DUE, EFFECTS)
+        self._waiting = Timeline(writer, combined(waiting, HASH_AND_DUE), "waiting", saved)
+        self._stored = Runs(writer, stored, "stored", saved)
+        self._alarms = Timeline(writer, HASH_AND_DUE, "alarms", saved)
         self._is_closing = False
-
-    def _parts(self) -> dict[str, list[Block]]:
-        parts = {"waiting": self._waiting, "stored": self._stored, "alarms": self._ringing}
-        return {name: part.blocks for name, part in parts.items()}
+        return [self._waiting, self._stored, self._alarms]
 
     def _admit(self, entries: pa.RecordBatch, given: pa.RecordBatch) -> None:
         # Rows of the watermark's own time may still come.
-        dues, hashes = entries[TIME].to_numpy() + 1, key_hashes(entries, self.keys.names)
-        self._waiting.put(with_columns(entries, {HASH: hashes, DUE: dues}))
+        self._waiting.add(with_columns(entries, {DUE: entries[TIME].to_numpy() + 1}))
 
-    def _advance(self, scope: Scope, watermark: int) -> Results:
+    def _advance(self, scope: Scope, watermark: int) -> Work:
         while self._next_due() <= watermark:
-            until = min(self._waiting.reach(watermark), self._ringing.reach(watermark))
-            yield from self._step(
-                scope, self._waiting.take(until), self._ringing.take(until), until
-            )
+            until = min(self._waiting.reach(watermark), self._alarms.reach(watermark))
+            yield from self._steps(scope, until)
 
-    def _close(self, scope: Scope) -> Results:
-        self._is_closing, waiting = True, self._waiting
-        while waiting.blocks:
-            yield from self._advance(scope, max(block.high for block in waiting.blocks))
+    def _close(self, scope: Scope) -> Work:
+        self._is_closing = True
+        while self._waiting.next_due != NOTHING_DUE:
+            yield from self._advance(scope, self._waiting.last_due)
         # Each alarm rings once. Any that is set meanwhile is for a later run.
-        assert self._shelf is not None
-        ringing, self._ringing = self._ringing, Timeline(self._shelf, _ALARMS, [])
-        while ringing.blocks:
-            rung = ringing.take(ringing.reach(LATEST))
-            yield from self._step(scope, waiting.take(LATEST), rung, LATEST)
+        yield from self._steps(scope, LATEST)
         self._is_closing = False
 
-    def _tidy(self) -> None:
-        self._waiting.tidy()
-        self._ringing.tidy()
-
     def _next_due(self) -> int:
-        return min(self._waiting.next_due, self._ringing.next_due)
+        return min(self._waiting.next_due, self._alarms.next_due)
 
-    def _step(
-        self, scope: Scope, fresh: pa.RecordBatch, rung: pa.RecordBatch, watermark: int
-    ) -> Results:
-        hashes = np.sort(np.concatenate([fresh[HASH].to_numpy(), rung[HASH].to_numpy()]))
-        hashes = hashes[changes(hashes)]
-        stored = self._stored.get(hashes)
+    def _steps(self, scope: Scope, until: int) -> Work:
+        for fresh, rung in in_chunks(self._waiting.take(until), self._alarms.take(until)):
+            yield from self._step(scope, sorted_by(fresh, DUE), rung[HASH].to_numpy(), until)
+            yield from self._stored.compact()
+
+    def _step(self, scope: Scope, fresh: pa.RecordBatch, rung: Hashes, watermark: int) -> Work:
+        hashes = distinct(np.concatenate([fresh[HASH].to_numpy(), rung]))
+        stored = self._stored.reader.get(hashes).drop_columns([EFFECT])
         if not len(stored) and not len(fresh):
             return
-        dues = fresh[DUE].to_numpy()
-        if (dues[1:] < dues[:-1]).any():
-            fresh = fresh.take(ordering(dues))
-        kept = (yield from self._process(scope, stored, fresh, watermark)).select(
-            self._stored_names
-        )
-        kept = kept.take(ordering(kept[HASH].to_numpy()))
+        kept = sorted_by((yield from self._process(scope, stored, fresh, watermark)), HASH)
         was_due, is_due = _earliest(hashes, stored), _earliest(hashes, kept)
-        emptied = hashes[(was_due != NOTHING_DUE) & (is_due == NOTHING_DUE)]
-        self._stored.put(kept, emptied, len(stored))
-        was_due[hashes.searchsorted(np.sort(rung[HASH].to_numpy()))] = NOTHING_DUE
+        self._stored.add(kept, hashes[was_due != NOTHING_DUE], len(stored))
+        was_due[hashes.searchsorted(np.sort(rung))] = NOTHING_DUE
         # An alarm cannot be taken back, so one that no watermark reaches would outlive its key.
         sooner = (is_due < was_due) & (self._closes_every_key | (is_due < LATEST))
-        self._ringing.put(pa.record_batch({HASH: hashes[sooner], DUE: is_due[sooner]}))
+        self._alarms.add(pa.record_batch({HASH: hashes[sooner], DUE: is_due[sooner]}))
 
 
 def _earliest(hashes: Hashes, entries: pa.RecordBatch) -> Micros:

@@ -22,7 +22,7 @@ from raystorm.operators.scopes import Scope
 from raystorm.operators.windows.entries import TIME, by_key, samples, with_columns
 from raystorm.operators.windows.keyed import Keyed
 from raystorm.operators.windows.keyed_calls import KeyedCalls, KeyedFunction, KeyState
-from raystorm.operators.windows.sorted_blocks import DUE, HASH
+from raystorm.state.blocks import DUE, HASH
 from raystorm.topology.settings import Options
 
 _VALUE, _TIMERS, _EXPIRY = "__value", "__timers", "__expiry"

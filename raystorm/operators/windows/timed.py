@@ -4,17 +4,16 @@ It puts the transaction's entries on a timeline, takes all that the watermark ha
 saves what is left. Results are made a chunk at a time, and only while the next stage has room.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Set
+import copy
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from raystorm.data.batches import Indices
-from raystorm.data.keys import key_groups, owned_groups
+from raystorm.data import batches
+from raystorm.data.keys import key_hashes
 from raystorm.data.schema import Schema
-from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Message
 from raystorm.engine.transactions.protocol import (
     LATEST,
@@ -26,24 +25,31 @@ from raystorm.engine.transactions.protocol import (
 )
 from raystorm.engine.transactions.watermarks import Span, time_text
 from raystorm.errors import TopologyError
+from raystorm.migration import windows as format_1
 from raystorm.operators.base import Gathering, StepContext
-from raystorm.operators.persist import Persisting
+from raystorm.operators.persist import Committing, Work
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import TIME, key_hashes, with_columns
-from raystorm.operators.windows.sorted_blocks import BLOCK_BYTES, HASH, NOTHING_DUE
+from raystorm.operators.stores import open_store
+from raystorm.operators.windows.entries import TIME, with_columns
 from raystorm.operators.windows.summaries import Summary
 from raystorm.operators.windows.times import TimeField
-from raystorm.space.shelf import Block, Shelf
+from raystorm.space.records import Change
 from raystorm.space.state_layout import StateDescription
-from raystorm.state.blocks import DEFAULT_CACHE_BYTES
+from raystorm.state.blocks import DEFAULT_CACHE_BYTES, HASH, BlockWriter
+from raystorm.state.runs import Parts, Run, Runs
+from raystorm.state.store import TransactionalStore
+from raystorm.state.timeline import NOTHING_DUE, Timeline
 
 FINAL = "final"
+# Sorting is quicker within the processor's cache.
+_PIECE_BYTES = 2 << 20
 
 Results = Iterator[pa.RecordBatch]
+Part = Timeline | Runs
 
 
 @dataclass(kw_only=True)
-class Timed(Persisting, Gathering):
+class Timed(Committing, Gathering):
     keys: Schema
     summary: Summary
     #: For each input, where its rows have their time. Empty for processing time.
@@ -70,64 +76,32 @@ class Timed(Persisting, Gathering):
         super().open(context)
         self.summary.open(context, self.keys)
         self._fence = b""
-        self._shelf: Shelf | None = None
-        self._work: tuple[Transaction, Results] | None = None
+        self._store: TransactionalStore | None = None
 
     def on_message(self, message: Message) -> None:
+        super().on_message(message)
         if isinstance(message, Begin):
-            self._fence, self._shelf, self._work = message.fence, None, None
-
-    def finish(self, scope: Scope) -> None:
-        assert isinstance(scope, Transaction)
-        self._work = scope, self._commit(scope, self.scopes.pop(scope, []))
-        self.context.task.host.wake()
-
-    def poll(self) -> float:
-        context = self.context
-        if self._work is None or not context.stage.is_open(context.name):
-            return NEVER
-        (scope, results), self._work = self._work, None
-        try:
-            context.enter(scope)
-            if not context.stage.is_stale(scope) and (batch := next(results, None)) is not None:
-                context.emit(scope, batch)
-                self._work = scope, results
-            else:
-                context.done(scope)
-        except TopologyError:
-            raise
-        except Exception as error:
-            context.stage.fail(context.name, scope, None, error)
-        return context.task.host.now()
+            self._fence, self._store = message.fence, None
 
     # What each kind of step fills in
 
     def _layout(self) -> str:
         raise NotImplementedError
 
-    def _schemas(self) -> dict[str, Schema]:
-        """The entries of each part of its state."""
-        raise NotImplementedError
-
-    def _mount(self, shelf: Shelf, parts: Mapping[str, list[Block]]) -> None:
-        raise NotImplementedError
-
-    def _parts(self) -> dict[str, list[Block]]:
+    def _mount(self, writer: BlockWriter, saved: Parts) -> list[Part]:
+        """Make the parts of its state from their saved runs."""
         raise NotImplementedError
 
     def _admit(self, entries: pa.RecordBatch, given: pa.RecordBatch) -> None:
         """Put the entries that were made of these rows on its timeline."""
         raise NotImplementedError
 
-    def _advance(self, scope: Scope, watermark: int) -> Results:
+    def _advance(self, scope: Scope, watermark: int) -> Work:
         raise NotImplementedError
 
-    def _close(self, scope: Scope) -> Results:
+    def _close(self, scope: Scope) -> Work:
         """The input has ended."""
         return self._advance(scope, LATEST)
-
-    def _tidy(self) -> None:
-        raise NotImplementedError
 
     def _next_due(self) -> int:
         raise NotImplementedError
@@ -138,31 +112,45 @@ class Timed(Persisting, Gathering):
     def _delay(self) -> int:
         return max((time.delay for time in self.times), default=0)
 
-    def _commit(self, scope: Transaction, held: list[list[pa.RecordBatch]]) -> Results:
+    def _commit(self, scope: Transaction) -> Work:
         before, snapshot = self.context.stage.snapshots
-        shelf, has_rows = self._shelf_for(scope.txid), any(held)
+        held: list[list[pa.RecordBatch]] = self.scopes.pop(scope, [])
+        (store, changes), has_rows = self._begin(scope.txid), any(held)
         for port, given in enumerate(held):
-            for piece in _pieces(given):
+            for piece in batches.in_pieces(given, _PIECE_BYTES):
                 self._add(port, self.context.inputs[port].concat(piece), before, snapshot)
         yield from self._marked(self._advance(scope, self._watermark(snapshot)), final=True)
         if self.sources <= snapshot.ended and (has_rows or not self.sources <= before.ended):
             yield from self._marked(self._close(scope), final=True)
-        self._tidy()
+        for part in self._parts:
+            yield from part.compact()
+        saved: dict[str, list[Run]] = {k: v for part in self._parts for k, v in part.parts.items()}
         if self.early and snapshot.now // self.early > before.now // self.early:
             # What the end of the input would give, from a copy of the state that is then dropped.
-            shelf.write()
-            parts = self._parts()
-            self._mount(shelf, parts)
-            yield from self._marked(self._close(scope), final=False)
-            self._mount(shelf, parts)
-        unused = shelf.save(self._parts())
-        next_timers = self._next_timers(snapshot)
-        self.context.task.tell_coordinator(Saved(scope, unused, next_timers))
+            twin = copy.copy(self)
+            twin._mount(store.writer, saved)
+            yield from self._marked(twin._close(scope), final=False)
+        changes += store.save(saved)
+        self.context.task.tell_coordinator(Saved(scope, changes, self._next_timers(snapshot)))
+
+    def _begin(self, txid: int) -> tuple[TransactionalStore, list[Change]]:
+        """The store, and what the commit must write on account of loading it."""
+        if self._store is not None:
+            self._store.begin(txid)
+            return self._store, []
+        user = self.context.user
+        self._store = store = open_store(self.context, self._fence, self.cache_bytes)
+        store.begin(txid)
+        self._parts = self._mount(store.writer, store.load(store.manifest()))
+        place = user.space.records, user.topology, self.context.name
+        named = {part.name: part for part in self._parts}
+        return store, format_1.migrate(*place, self.keys, store, named)
 
     def _add(
         self, port: int, batch: pa.RecordBatch, before: TimeSnapshot, snapshot: TimeSnapshot
     ) -> None:
         columns = {key: batch[key] for key in self.keys.names}
+        columns[HASH] = key_hashes(list(columns.values()), len(batch))
         columns |= self.summary.payload_of(port, batch)
         if TIME in batch.schema.names:
             times = batch[TIME]
@@ -196,35 +184,9 @@ class Timed(Persisting, Gathering):
             next_timers[PROCESSING] = min(report_at, next_timers.get(PROCESSING, LATEST))
         return next_timers
 
-    def _marked(self, results: Results, *, final: bool) -> Results:
-        for batch in results:
-            yield with_columns(batch, {FINAL: np.full(len(batch), final)}) if self.early else batch
-
-    def _shelf_for(self, txid: int) -> Shelf:
-        if self._shelf is None:
-            user_context = self.context.user
-            groups = owned_groups(user_context.task_index, user_context.task_count)
-            place = user_context.space.records, user_context.topology, self.context.name
-            self._shelf = Shelf(*place, groups, self._fence, self.cache_bytes)
-            groups_of: Callable[[pa.RecordBatch], Indices] = partial(_groups_of, self.keys.names)
-            parts = {name: (schema.arrow, groups_of) for name, schema in self._schemas().items()}
-            self._mount(self._shelf, self._shelf.load(txid, parts))
-        else:
-            self._shelf.begin(txid)
-        return self._shelf
-
-
-def _pieces(given: list[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
-    """Empty the list, about a block at a time: sorting is quicker within the cache."""
-    given.reverse()
-    while given:
-        piece, size_bytes = [], 0
-        while given and size_bytes < BLOCK_BYTES:
-            piece.append(given.pop())
-            size_bytes += piece[-1].nbytes
-        yield piece
-
-
-def _groups_of(keys: tuple[str, ...], entries: pa.RecordBatch) -> Indices:
-    has_hashes = HASH in entries.schema.names
-    return key_groups(entries[HASH].to_numpy() if has_hashes else key_hashes(entries, keys))
+    def _marked(self, work: Work, *, final: bool) -> Work:
+        for batch in work:
+            if self.early and batch is not None:
+                yield with_columns(batch, {FINAL: np.full(len(batch), final)})
+            else:
+                yield batch

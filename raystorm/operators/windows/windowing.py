@@ -1,6 +1,6 @@
 """The steps that keep windows: tumbling and sliding ones, sessions, and windows of so many rows."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.groups import Groups
 from raystorm.data.schema import Schema
-from raystorm.data.sorting import changes
+from raystorm.data.sorting import changes, distinct
 from raystorm.engine.transactions.protocol import EARLIEST, LATEST
+from raystorm.operators.persist import Work
 from raystorm.operators.scopes import Scope
 from raystorm.operators.windows.entries import (
     LAST,
@@ -28,11 +29,12 @@ from raystorm.operators.windows.entries import (
 )
 from raystorm.operators.windows.keyed import Keyed
 from raystorm.operators.windows.kinds import Counted, Session, Sliding
-from raystorm.operators.windows.sorted_blocks import DUE, Timeline
 from raystorm.operators.windows.spreading import FIRST, OWNER, STOP, condensed, spread
-from raystorm.operators.windows.timed import Results, Timed
+from raystorm.operators.windows.timed import Part, Results, Timed
 from raystorm.operators.windows.times import Micros, from_micros
-from raystorm.space.shelf import Block, Shelf
+from raystorm.state.blocks import DUE, HASH, HASHES, BlockWriter
+from raystorm.state.runs import EFFECT, EFFECTS, Parts, Runs
+from raystorm.state.timeline import Timeline, in_chunks
 
 _SEEN = "__seen"
 
@@ -90,15 +92,11 @@ class SlidingWindows(_Windows):
     def _layout(self) -> str:
         return str(self.window)
 
-    def _schemas(self) -> dict[str, Schema]:
-        own = numbers(TIME, FIRST, STOP, DUE)
-        return {"panes": combined(self.keys, self.summary.payload, own)}
-
-    def _mount(self, shelf: Shelf, parts: Mapping[str, list[Block]]) -> None:
-        self._panes = Timeline(shelf, self._schemas()["panes"], parts["panes"])
-
-    def _parts(self) -> dict[str, list[Block]]:
-        return {"panes": self._panes.blocks}
+    def _mount(self, writer: BlockWriter, saved: Parts) -> list[Part]:
+        schema = combined(self.keys, self.summary.payload, numbers(TIME, FIRST, STOP, DUE), HASHES)
+        merge = self._condensed if self.summary.condenses else None
+        self._panes = Timeline(writer, schema, "panes", saved, merge)
+        return [self._panes]
 
     def _admit(self, entries: pa.RecordBatch, given: pa.RecordBatch) -> None:
         times = entries[TIME].to_numpy()
@@ -108,21 +106,19 @@ class SlidingWindows(_Windows):
         has_gaps = self.window.slide > self.window.length
         self._put(entries.filter(firsts < stops) if has_gaps else entries)
 
-    def _advance(self, scope: Scope, watermark: int) -> Results:
+    def _advance(self, scope: Scope, watermark: int) -> Work:
         while self._panes.next_due <= watermark:
             # Nothing is looked up, so small chunks cost no more reads, and they stay in the cache.
-            entries = self._panes.take(until := self._panes.reach(watermark, chunks=0.25))
-            if len(entries):
-                keys = by_key(entries, self.keys.names)
-                limit = min(self._first_open_at(until), int(entries[STOP].to_numpy().max()))
-                limits = np.full(keys.count, limit)
-                self._put((yield from self._spread(scope, entries, keys, limits, self._bounds)))
+            until = self._panes.reach(watermark, chunks=0.25)
+            for [entries] in in_chunks(self._panes.take(until)):
+                if len(entries):
+                    keys = by_key(entries, self.keys.names)
+                    limit = min(self._first_open_at(until), int(entries[STOP].to_numpy().max()))
+                    limits = np.full(keys.count, limit)
+                    self._put((yield from self._spread(scope, entries, keys, limits, self._bounds)))
 
-    def _tidy(self) -> None:
-        def condense(entries: pa.RecordBatch) -> pa.RecordBatch:
-            return condensed(self.summary, entries, by_key(entries, self.keys.names))
-
-        self._panes.tidy(condense if self.summary.condenses else None)
+    def _condensed(self, entries: pa.RecordBatch) -> pa.RecordBatch:
+        return condensed(self.summary, entries, by_key(entries, self.keys.names))
 
     def _next_due(self) -> int:
         return self._panes.next_due
@@ -132,7 +128,7 @@ class SlidingWindows(_Windows):
 
     def _put(self, entries: pa.RecordBatch) -> None:
         ends = entries[FIRST].to_numpy() * self.window.slide + self.window.length
-        self._panes.put(with_columns(entries, {DUE: ends}))
+        self._panes.add(with_columns(entries, {DUE: ends}))
 
     def _bounds(self, copies: pa.RecordBatch, rows: Indices) -> tuple[pa.Array, pa.Array]:
         starts = copies[FIRST].to_numpy()[rows] * self.window.slide
@@ -163,17 +159,30 @@ class Sessions(_Windows, Keyed):
     ) -> _Kept:
         entries = batches.concat([stored, fresh])
         sessions, starts, ends = self._sessions_of(entries)
-        is_closed = ends <= watermark
-        if is_closed.any():
+        yield from self._report_closed(scope, entries, sessions, starts, ends, watermark)
+        is_open = ends > watermark
+        kept, groups = _of_groups(entries, sessions, is_open)
+        spans = self._spans(starts[is_open][groups.ids], ends[is_open][groups.ids])
+        return self.summary.condense(with_columns(kept, spans), groups)
+
+    def _spans(self, starts: Micros, ends: Micros) -> dict[str, Micros]:
+        return {TIME: starts, LAST: ends - self.window.gap, DUE: ends}
+
+    def _report_closed(
+        self,
+        scope: Scope,
+        entries: pa.RecordBatch,
+        sessions: Groups,
+        starts: Micros,
+        ends: Micros,
+        watermark: int,
+    ) -> Results:
+        if (is_closed := ends <= watermark).any():
             closed, groups = _of_groups(entries, sessions, is_closed)
             spans = starts[is_closed][groups.ids], ends[is_closed][groups.ids]
             yield from self._report(
                 scope, closed, groups, lambda rows: self._in_time(*(each[rows] for each in spans))
             )
-        kept, groups = _of_groups(entries, sessions, ~is_closed)
-        starts, ends = starts[~is_closed][groups.ids], ends[~is_closed][groups.ids]
-        whole = {TIME: starts, LAST: ends - self.window.gap} if self.summary.condenses else {}
-        return self.summary.condense(with_columns(kept, whole | {DUE: ends}), groups)
 
     def _sessions_of(self, entries: pa.RecordBatch) -> tuple[Groups, Micros, Micros]:
         """Each entry's session, and each session's start and end."""
@@ -186,6 +195,47 @@ class Sessions(_Windows, Keyed):
         opens = changes(keys.ids[order])
         opens[1:] |= starts[1:] >= ends[:-1]
         return numbered(order, opens), starts[opens], ends[np.roll(opens, -1)]
+
+
+@dataclass(kw_only=True)
+class RowSessions(Sessions):
+    """Sessions that keep their rows. Those are stored apart, and read once, at the close."""
+
+    def _stored_columns(self) -> Schema:
+        return numbers(TIME, LAST)
+
+    def _mount(self, writer: BlockWriter, saved: Parts) -> list[Part]:
+        parts = super()._mount(writer, saved)
+        self._rows = Runs(writer, combined(self._waiting.schema, EFFECTS), "rows", saved)
+        return [*parts, self._rows]
+
+    def _steps(self, scope: Scope, until: int) -> Work:
+        yield from super()._steps(scope, until)
+        yield from self._rows.compact()
+
+    def _process(
+        self, scope: Scope, stored: pa.RecordBatch, fresh: pa.RecordBatch, watermark: int
+    ) -> _Kept:
+        spans = batches.concat([stored, fresh.select(stored.schema.names)])
+        sessions, starts, ends = self._sessions_of(spans)
+        is_open, stored_ids = ends > watermark, sessions.ids[: len(stored)]
+        closing = distinct(stored[HASH].to_numpy()[~is_open[stored_ids]])
+        earlier = self._rows.reader.get(closing).drop_columns([EFFECT])
+        earlier_ids = stored_ids[self._places(earlier, stored)]
+        ids = np.concatenate([earlier_ids, sessions.ids[len(stored) :]])
+        entries, groups = batches.concat([earlier, fresh]), Groups(ids, sessions.count, [])
+        yield from self._report_closed(scope, entries, groups, starts, ends, watermark)
+        self._rows.add(entries.filter(is_open[ids]), closing, len(earlier))
+        kept = spans.take(samples(sessions)[is_open])
+        return with_columns(kept, self._spans(starts[is_open], ends[is_open]))
+
+    def _places(self, rows: pa.RecordBatch, stored: pa.RecordBatch) -> Indices:
+        """For each row, which of the stored sessions has its key."""
+        both = batches.concat([each.select([*self.keys.names, HASH]) for each in (stored, rows)])
+        keys = by_key(both, self.keys.names)
+        places = np.zeros(keys.count, np.intp)
+        places[keys.ids[: len(stored)]] = np.arange(len(stored))
+        return places[keys.ids[len(stored) :]]
 
 
 @dataclass(kw_only=True)

@@ -35,6 +35,7 @@ from raystorm.operators.windows.timed import FINAL, Timed
 from raystorm.operators.windows.times import TimeField, bounds_codec, can_be_time
 from raystorm.operators.windows.windowing import (
     CountedWindows,
+    RowSessions,
     Sessions,
     SlidingWindows,
 )
@@ -276,7 +277,8 @@ def _windows(window: Window, bounds: Schema, **common: Any) -> Timed:
         delay = max(time.delay for time in times)
         common["result_time"] = TimeField("end", common["sources"], -1, delay)
     if isinstance(window, Session):
-        return Sessions(window=window, span=Span(window.gap), **common)
+        kind = Sessions if common["summary"].condenses else RowSessions
+        return kind(window=window, span=Span(window.gap), **common)
     return SlidingWindows(window=window, span=Span(window.length, window.slide), **common)
 
 

@@ -18,9 +18,10 @@ import raystorm as rs
 from raystorm import trident
 from raystorm.connectors.files import segments
 from raystorm.data.groups import Groups
-from raystorm.operators.windows.entries import ordering, ordering_within
+from raystorm.data.sorting import ordering
+from raystorm.operators.windows.entries import ordering_within
 from raystorm.space import dead_letters
-from raystorm.space.state_layout import state_bucket
+from raystorm.space.transaction_log import TopologyRecords
 from raystorm.trident import Count, Counted, Interval, Session, Sliding, Tumbling
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -248,7 +249,8 @@ def test_state_stays_flat_on_endless_new_keys(kind):
             # Each key comes twice, a second apart.
             keys = [f"{born:02}-{n:02}" for born in (second, second + 1) for n in range(50)]
             sim.feed("in", [(key, second) for key in keys])
-            sizes.append(sum(sim.space.records.sizes(state_bucket("t", "w")).values()))
+            bucket = TopologyRecords(sim.space.records, "t").blocks_bucket("w")
+            sizes.append(sum(sim.space.records.sizes(bucket).values()))
     assert 0 < max(sizes[30:]) <= 1.3 * max(sizes[:30])
 
 

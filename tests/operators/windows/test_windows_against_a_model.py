@@ -9,9 +9,9 @@ import pytest
 
 import raystorm as rs
 from raystorm import trident
-from raystorm.operators.windows import keyed, sorted_blocks, spreading, summaries, timed
-from raystorm.space import shelf
-from raystorm.space.state_layout import state_bucket
+from raystorm.operators.windows import spreading, summaries, timed
+from raystorm.space.transaction_log import TopologyRecords
+from raystorm.state import blocks, timeline
 from raystorm.testing import Faults, Simulation
 from raystorm.trident import Counted, Interval, Session, Sliding, Tumbling
 
@@ -49,14 +49,14 @@ def chance(seed, monkeypatch):
     """Odd seeds have tiny limits and clashing hashes, as a very large state would."""
     if seed % 2:
         hashes = timed.key_hashes
-        for module in timed, keyed:
-            monkeypatch.setattr(
-                module, "key_hashes", lambda *a: hashes(*a) >> np.uint64(57) << np.uint64(57)
-            )
-        monkeypatch.setattr(sorted_blocks, "BLOCK_BYTES", 400)
-        monkeypatch.setattr(timed, "BLOCK_BYTES", 400)
-        monkeypatch.setattr(sorted_blocks, "CHUNK_BYTES", 1600)
-        monkeypatch.setattr(shelf, "_UNWRITTEN_BYTES", 4000)
+        clashing = lambda *a: hashes(*a) >> np.uint64(57) << np.uint64(57)  # noqa: E731
+        monkeypatch.setattr(timed, "key_hashes", clashing)
+        monkeypatch.setattr(timed, "_PIECE_BYTES", 400)
+        monkeypatch.setattr(blocks, "PAGE_BYTES", 200)
+        monkeypatch.setattr(blocks, "BLOCK_BYTES", 800)
+        monkeypatch.setattr(blocks, "_UNWRITTEN_BYTES", 4000)
+        monkeypatch.setattr(timeline, "CHUNK_BYTES", 600)
+        monkeypatch.setattr(timeline, "_FRESH_BYTES", 1500)
         monkeypatch.setattr(spreading, "_MAX_COPIES", 20)
         monkeypatch.setattr(summaries, "_MAX_PAIRS", 10)
     return random.Random(seed)
@@ -79,7 +79,7 @@ def clashing_keys():
     """Two keys of one key group."""
     names = [f"k{number}" for number in range(60)]
     batch = rs.Schema.of({"key": str}).rows_to_batch(names)
-    groups = (timed.key_hashes(batch, ["key"]) >> np.uint64(57)).tolist()
+    groups = (timed.key_hashes(batch.columns, len(batch)) >> np.uint64(57)).tolist()
     shared = Counter(groups).most_common(1)[0][0]
     return [name for name, group in zip(names, groups, strict=True) if group == shared][:2]
 
@@ -164,7 +164,8 @@ def through_trouble(chance, space, build):
             sim.stop()
         for index, stream in enumerate(streams):
             collected[index].update(map(tuple, sim.output(stream)))
-    return list(collected.values()), sim.space.records.sizes(state_bucket("t", "w"))
+    bucket = TopologyRecords(sim.space.records, "t").blocks_bucket("w")
+    return list(collected.values()), sim.space.records.sizes(bucket)
 
 
 class Xor(trident.Combiner):
