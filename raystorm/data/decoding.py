@@ -1,8 +1,8 @@
 """Parses JSON lines to a schema, by the rules of `conversion`.
 
-The JSON reader of arrow-rs parses a block at a time, and builds only the declared fields. It needs
-one type for each field, has no reading for some, and cannot say which line is bad. A block that it
-refuses is parsed line by line instead.
+A block is parsed whole, by `uniform_json` if its lines are flat and alike, and otherwise by
+`json_parser`. They need one type for each field, have no reading for some, and cannot say which
+line is bad. A block that they refuse is parsed line by line instead.
 """
 
 import codecs
@@ -24,7 +24,8 @@ from raystorm.data.codecs import Codec, ListOf, MapOf, Pickled, Record
 from raystorm.data.column_conversion import ColumnConverter
 from raystorm.data.conversion import PLAIN, member, parse_json
 from raystorm.data.schema import Schema
-from raystorm.data.spelling import Spelling
+from raystorm.data.spelling import Spelling, has_date
+from raystorm.data.uniform_json import parse_uniform
 from raystorm.errors import EmitError, InputError
 
 _BLOCK_BYTES = 1 << 20
@@ -55,6 +56,10 @@ class JsonLines:
         # Each field has a cost for each block, so a block of wide rows must not hold too few.
         self._block_bytes = max(_BLOCK_BYTES, len(schema.names) << 12)
         self._record = Record(schema.fields, nullable=False)
+        self._flat_schema = pa.schema(
+            field.with_type(pa.string()) if has_date(field.type) else field
+            for field in schema.arrow
+        )
         # The parser gives a null for a missing key too, and only that one takes the default.
         self._nulls_to_keep = list(map(_null_of, set(_fields_with_defaults(self._record))))
 
@@ -70,21 +75,31 @@ class JsonLines:
         while start < len(data):
             stop = data.find(b"\n", start + self._block_bytes) + 1 or len(data)
             block = json_parser.without_surrogates(data[start:stop])
-            lines, rows = _lines_and_rows(block)
-            yield self._by_block(block, rows) or self._by_line(block, first_line)
+            if batch := self._by_column(block):
+                lines = len(batch)
+            else:
+                lines, rows = _lines_and_rows(block)
+                batch = self._by_block(block, rows) or self._by_line(block, first_line)
+            yield batch
             start, first_line = stop, first_line + lines
+
+    def _by_column(self, block: bytes) -> pa.RecordBatch | None:
+        parsed = parse_uniform(block, self._flat_schema)
+        return parsed and self._converted(parsed)
 
     def _by_block(self, block: bytes, rows: int) -> pa.RecordBatch | None:
         kind = self._type_to_parse(self._record, _sample(block))
         if not kind or any(null.search(block) for null in self._nulls_to_keep):
             return None
+        parsed = json_parser.parse(block, pa.schema(kind))
         # The parser takes no notice of where lines end, so its rows are counted against them.
-        if (table := json_parser.parse(block, pa.schema(kind))) is None or len(table) != rows:
-            return None
+        return self._converted(parsed) if parsed and len(parsed) == rows else None
+
+    def _converted(self, parsed: pa.RecordBatch | pa.Table) -> pa.RecordBatch | None:
+        columns = {name: as_array(parsed[name]) for name in self._schema.names}
         try:
-            columns = {name: as_array(table[name]) for name in self._schema.names}
             arrays = [
-                self._converter.member(columns, name, codec, rows)
+                self._converter.member(columns, name, codec, len(parsed))
                 for name, codec in self._schema.fields.items()
             ]
         except EmitError:

@@ -106,6 +106,14 @@ def test_lines_are_counted_across_blocks():
         decoder.decode(line * 2500 + b"oops", first_line=10)
 
 
+def test_uniform_lines_are_converted_and_checked_like_any_others():
+    decoder = JsonLines(Schema.of({"n": int, "day": dt.date}))
+    lines = b'{"n": 1, "day": "25.3.2024", "x": "a"}\n' * 3000
+    assert decoder._by_column(lines) == decoder._by_line(lines, 1)
+    with pytest.raises(DecodeError, match="line 3001: the text is not UTF-8"):
+        decoder.decode(lines + b'{"n": 1, "day": "25.3.2024", "x": "\xff"}\n')
+
+
 def test_lines_with_many_brackets_are_all_read():
     lines = b"".join(b'{"n": %d, "x": [[], {}]}\n' % n for n in range(20_000))
     batch = JsonLines(Schema.of({"n": int}))._by_block(lines, 20_000)

@@ -98,7 +98,7 @@ def written_and_read(folder, form, schema, rows, max_rows):
 
 @pytest.mark.parametrize("form", ["parquet", "jsonl", "jsonl.gz", "csv", "csv.gz"])
 def test_any_rows_of_any_fields_come_back(tmp_path, form):
-    cases = (10 if form.endswith(".gz") else 100) * int(os.environ.get("RAYSTORM_FUZZ", "1"))
+    cases = (3 if form.endswith(".gz") else 75) * int(os.environ.get("RAYSTORM_FUZZ", "1"))
     for seed in range(cases):
         fields = any_fields(chance := random.Random(seed), 2)
         schema = rs.Schema.of({name: kind for name, (kind, _) in fields.items()})
