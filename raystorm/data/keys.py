@@ -94,15 +94,6 @@ def key_groups(hashes: Hashes) -> Indices:
     return (hashes >> GROUP_SHIFT).astype(np.intp)
 
 
-def group_owners(task_count: int) -> Indices:
-    """The task that owns each key group. A task owns one contiguous run of them."""
-    return (np.arange(KEY_GROUPS) * min(task_count, KEY_GROUPS) // KEY_GROUPS).astype(np.uint8)
-
-
-def owned_groups(task_index: int, task_count: int) -> range:
-    return range(*group_owners(task_count).astype(int).searchsorted([task_index, task_index + 1]))
-
-
 def is_hashable(kind: pa.DataType) -> bool:
     """False where the type holds `object` values, whose pickles may differ when they are equal."""
     members = (kind.field(index).type for index in range(kind.num_fields))

@@ -83,6 +83,10 @@ class Step:
         """The fields that it needs of an input, if later steps read `wanted` of its output."""
         return set(given.names)
 
+    def most_tasks(self) -> int | None:
+        """If its stage is to have more tasks, it gets only these."""
+        return None
+
     def describe(self) -> str:
         raise NotImplementedError
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from raystorm.data import batches
 from raystorm.data.folds import Fold
-from raystorm.data.keys import KEY_GROUPS, group_owners, hash_keys, key_groups
+from raystorm.data.keys import GROUP_SHIFT, KEY_GROUPS, hash_keys, key_groups, owned_hashes
 from raystorm.data.schema import Schema
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Message
@@ -171,6 +170,9 @@ class PartitionPersist(Persisting, Gathering):
     def _by_key_group(self) -> bool:
         return bool(self.keys) and self.state.parallelism is None
 
+    def most_tasks(self) -> int | None:
+        return KEY_GROUPS if self._by_key_group else None
+
     def describe(self) -> str:
         return f"persist in {type(self.state).__name__} ({self.state.kind})"
 
@@ -189,9 +191,9 @@ class PartitionPersist(Persisting, Gathering):
         user_context = context.user
         owned = [user_context.task_index]
         if self._by_key_group:
-            owned = np.flatnonzero(
-                group_owners(user_context.task_count) == user_context.task_index
-            ).tolist()
+            hashes = owned_hashes(user_context.task_index, user_context.task_count)
+            first, last = (end >> int(GROUP_SHIFT) for end in hashes)
+            owned = list(range(first, last + 1))
         self.shards = {shard: copy.deepcopy(self.state) for shard in owned}
         for shard, state in self.shards.items():
             retry(

@@ -78,7 +78,8 @@ def _parallelism(group: list[Node], default: int, overrides: Sequence[tuple[str,
     fixed = next((node for node in group if node.fixed), None)
     if fixed is None or fixed.fixed is None:
         usual = default if any(node.function is None for node in group) else 1
-        return overrides[-1][1] if overrides else max(node.hint or 0 for node in group) or usual
+        asked = overrides[-1][1] if overrides else max(node.hint or 0 for node in group) or usual
+        return min([asked, *filter(None, (node.step.most_tasks() for node in group))])
     for node in group:
         if (node.fixed or fixed.fixed) != fixed.fixed or (node.hint or 0) > fixed.fixed:
             raise DefinitionError(

@@ -54,7 +54,7 @@ def map_bucket(topology: str, state: str) -> str:
 
 
 def bolts_bucket(topology: str) -> str:
-    """See `raystorm.space.bolt_state`. Each key starts with its bolt's name."""
+    """See `raystorm.state.bolts`. Each key starts with its bolt's name."""
     return f"{main_bucket(topology)}/bolts"
 
 

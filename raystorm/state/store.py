@@ -37,14 +37,16 @@ class RunKey(NamedTuple):
 
     @classmethod
     def parse(cls, key: str) -> Self:
-        _, hashes, part, position = key.split("/")
+        *_, hashes, part, position = key.split("/")
         return cls(HashRange.parse(hashes), part, int(position))
 
 
-def read_manifest(records: Records, bucket: str, known: Iterable[Run] = ()) -> dict[RunKey, Run]:
+def read_manifest(
+    records: Records, bucket: str, known: Iterable[Run] = (), prefix: str = ""
+) -> dict[RunKey, Run]:
     """Every task's runs, in order. Those that are `known` are not parsed again."""
     parsed = {run.record: run for run in known}
-    found = records.scan(bucket, *layout.prefix_range(_MANIFEST))
+    found = records.scan(bucket, *layout.prefix_range(prefix + _MANIFEST))
     return {RunKey.parse(key): parsed.get(record) or Run.decode(record) for key, record in found}
 
 
@@ -53,8 +55,9 @@ def blocks_of(runs: Iterable[Run]) -> dict[str, Block]:
 
 
 class Store:
-    def __init__(self, writer: BlockWriter, hashes: HashRange) -> None:
-        self.writer, self.hashes = writer, hashes
+    def __init__(self, writer: BlockWriter, hashes: HashRange, prefix: str = "") -> None:
+        """`prefix` starts the manifest's keys, if the bucket holds several states."""
+        self.writer, self.hashes, self._prefix = writer, hashes, prefix
         self._listed: dict[RunKey, Run] = {}
 
     def load(self, manifest: Mapping[RunKey, Run]) -> dict[str, list[Run]]:
@@ -82,9 +85,10 @@ class Store:
             for part, runs in parts.items()
             for position, run in enumerate(run for run in runs if run.blocks)
         }
-        changes: list[Change] = [Delete(writer.bucket, str(k)) for k in before if k not in after]
+        gone = [key for key in before if key not in after]
+        changes: list[Change] = [Delete(writer.bucket, f"{self._prefix}{key}") for key in gone]
         changes += [
-            Put(writer.bucket, str(key), run.record)
+            Put(writer.bucket, f"{self._prefix}{key}", run.record)
             for key, run in after.items()
             if before.get(key) is not run
         ]

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raystorm import Schema
-from raystorm.data.keys import KEY_GROUPS, group_owners, hash_keys, key_groups
+from raystorm.data.keys import KEY_GROUPS, hash_keys, key_groups, owned_hashes, owners
 
 GOLDEN = 0x9E3779B97F4A7C15
 MICROSECOND = dt.timedelta(microseconds=1)
@@ -160,8 +160,11 @@ def test_a_long_column_hashes_as_its_rows_do_and_spreads_evenly():
     assert 0.75 < sizes.min() / sizes.mean() < sizes.max() / sizes.mean() < 1.25
 
 
-@pytest.mark.parametrize("tasks", [1, 3, 100, 128, 300])
-def test_key_groups_are_dealt_evenly(tasks):
-    shares = np.bincount(group_owners(tasks))
-    assert len(shares) == min(tasks, KEY_GROUPS)
-    assert shares.max() - shares.min() <= 1
+@pytest.mark.parametrize("tasks", [1, 3, 100, 128, 129, 300, 1024])
+def test_each_task_owns_an_even_range_of_hashes(tasks):
+    ranges = [owned_hashes(task, tasks) for task in range(tasks)]
+    assert [0, *(each.high + 1 for each in ranges)] == [*(each.low for each in ranges), 2**64]
+    for ends in np.array(ranges, np.uint64).T:
+        assert owners(ends, tasks).tolist() == list(range(tasks))
+    shares = [each.high - each.low + 1 for each in ranges]
+    assert max(shares) - min(shares) <= (2**57 if tasks <= KEY_GROUPS else min(shares) / 50)

@@ -5,10 +5,10 @@ import random
 import pytest
 
 import raystorm as rs
-from raystorm.data.keys import KEY_GROUPS
+from raystorm.data.keys import HashRange
 from raystorm.engine.messages import Positions
 from raystorm.space import dead_letters
-from raystorm.space.bolt_state import BoltRecords
+from raystorm.state.bolts import BoltStore
 from raystorm.testing import Faults, Simulation
 
 N = {"n": int}
@@ -122,7 +122,7 @@ def test_a_bolt_whose_state_a_superseded_task_took_is_replaced():
     topology.spout([], name="numbers", emits=N).bolt(Total())
     with Simulation(topology, feed="numbers") as sim:
         sim.feed("numbers", [1])
-        late = BoltRecords(sim.space.records, "t", "total", range(KEY_GROUPS), is_listed=True)
+        late = BoltStore(sim.space.records, "t", "total", HashRange(), is_listed=True)
         late.take_over("no key", sim.space.location)
         sim.feed("numbers", [2])
         sim.drain()

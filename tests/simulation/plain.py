@@ -8,10 +8,10 @@ import numpy as np
 
 import raystorm as rs
 from raystorm.data import batches
-from raystorm.data.keys import KEY_GROUPS
+from raystorm.data.keys import HashRange
 from raystorm.engine.messages import Output
 from raystorm.space import dead_letters
-from raystorm.space.bolt_state import BoltRecords
+from raystorm.state.bolts import BoltStore
 
 from .chaos import require
 from .model import Log, Model
@@ -137,9 +137,9 @@ class PlainModel(Model):
     def on_stopped(self, space):
         bolt = self.last_bolt
         if self.last_kind is Tally:
-            records = BoltRecords(space.records, "plain", bolt, range(KEY_GROUPS), is_listed=False)
+            records = BoltStore(space.records, "plain", bolt, HashRange(), is_listed=False)
             groups = records.take_over("a key of 1 field(s)", space.location).values()
-            saved = {each for group in groups for seen in group.values() for each in seen}
+            saved = {each for group in groups for _, seen in group for each in seen}
             lost = self._reached(bolt) - saved
             require(not lost, "state is saved before the ack", sorted(lost))
         if self.watched:

@@ -8,7 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from raystorm.data.keys import group_owners, hash_keys, key_groups
+from raystorm.data.keys import hash_keys, owners
 from raystorm.data.schema import Schema
 from raystorm.engine.operator import TaskContext
 from raystorm.engine.sources.activity import Activity
@@ -31,8 +31,8 @@ def own_partitions(task: TaskContext, now: Sequence[str] | None = None) -> list[
     first = task.graph.partitions[task.context.component]
     now = first if now is None else now
     later = sorted(set(now) - set(first))
-    owners = group_owners(task_count)[key_groups(hash_keys([pa.array(later, pa.string())]))]
-    hashed = [name for name, owner in zip(later, owners, strict=True) if owner == task_index]
+    tasks = owners(hash_keys([pa.array(later, pa.string())]), task_count)
+    hashed = [name for name, owner in zip(later, tasks, strict=True) if owner == task_index]
     listed = set(now)
     return [*(name for name in first[task_index::task_count] if name in listed), *hashed]
 

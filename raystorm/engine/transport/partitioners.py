@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raystorm.data.batches import Indices, split_by
-from raystorm.data.keys import group_owners, hash_keys, key_groups
+from raystorm.data.keys import hash_keys, owners
 from raystorm.errors import EmitError
 from raystorm.topology import groupings
 from raystorm.topology.graph import Edge
@@ -28,9 +28,8 @@ def partitioner_for(edge: Edge, task_count: int) -> Partitioner:
         case groupings.All():
             return lambda *_: [(index, None) for index in range(task_count)]
         case groupings.Fields() if task_count > 1:
-            owners = group_owners(task_count)
             return lambda batch, _: split_by(
-                owners[key_groups(hash_keys([batch[key] for key in grouping.keys]))], task_count
+                owners(hash_keys([batch[key] for key in grouping.keys]), task_count), task_count
             )
         case groupings.PartialKey() if task_count > 1:
             return _TwoChoices(grouping.keys, task_count)

@@ -2,14 +2,16 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
 import raystorm as rs
-from raystorm.space.bolt_state import BoltRecords
+from raystorm.data.keys import HashRange
 from raystorm.space.records import GuardError
 from raystorm.space.state_layout import bolts_bucket
 from raystorm.space.transaction_log import TopologyRecords
+from raystorm.state.bolts import BoltStore
 from raystorm.testing import Faults, Simulation
 
 ROW = {"word": str, "n": int}
@@ -75,22 +77,52 @@ def test_what_is_stored_follows_the_state_and_can_be_reset():
         sim.kill("gather")
         sim.advance(2)
         assert dict(sim.instance("gather").state) == {"a": 80}
-    assert len(sim.space.records.sizes(bolts_bucket("t"))) < 10
+    assert len(sim.space.records.sizes(bolts_bucket("t"))) < 12
     TopologyRecords(sim.space.records, "t").reset(["gather"], [])
     assert not sim.space.records.sizes(bolts_bucket("t"))
 
 
-def test_a_superseded_task_cannot_write(tmp_path):
-    def task(groups):
-        records = BoltRecords(rs.Space(tmp_path).records, "t", "b", groups, is_listed=True)
-        return records, records.take_over("a key", str(tmp_path))
+def task(space, low, high):
+    store = BoltStore(space.records, "t", "b", HashRange(low, high), is_listed=True)
+    return store, store.take_over("a key", space.location)
 
-    (low, _), (high, _) = task(range(64)), task(range(64, 128))
-    high.write(high.changes(100, {"a": 1}, ["a"]))
-    assert task(range(85, 128))[1] == {100: {"a": 1}}
-    low.write(low.changes(0, {"b": 1}, ["b"]))
+
+def save(store, changed):
+    store.stage(changed, 0, ())
+    store.write()
+
+
+def test_a_superseded_task_cannot_write_and_its_other_keys_are_kept(tmp_path):
+    space = rs.Space(tmp_path)
+    (low, _), (high, _) = task(space, 0, 63), task(space, 64, 127)
+    save(high, {70: [("a", 1)], 100: [("b", 1)], 120: [("c", 1)]})
+    assert task(space, 85, 110)[1] == {100: [("b", 1)]}
+    save(low, {0: [("d", 1)]})
     with pytest.raises(GuardError):
-        high.write(high.changes(100, {"a": 2}, ["a"]))
+        save(high, {100: [("b", 2)]})
+    whole = task(space, 0, 127)[1]
+    assert whole == {0: [("d", 1)], 70: [("a", 1)], 100: [("b", 1)], 120: [("c", 1)]}
+
+
+def test_a_write_that_lands_twice_changes_nothing(tmp_path, monkeypatch):
+    space, writes = rs.Space(tmp_path), []
+    store, _ = task(space, 0, 127)
+    write = space.records.write
+
+    def time_out(changes, guard):
+        writes.append(partial(write, changes, guard=guard))
+        writes[0]()
+        raise rs.TransientError("no answer")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(space.records, "write", time_out)
+        with pytest.raises(rs.TransientError):
+            save(store, {1: [("a", 1)]})
+    store.write()
+    save(store, {1: [("a", 2)]})
+    with pytest.raises(GuardError):
+        writes[0]()
+    assert task(space, 0, 127)[1] == {1: [("a", 2)]}
 
 
 class Stray(rs.StatefulBolt):
