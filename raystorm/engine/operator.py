@@ -1,5 +1,6 @@
 """The part of a task that differs by kind: a spout, a bolt or a Trident stage."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -13,11 +14,13 @@ from raystorm.data.schema import Schema
 from raystorm.engine.acking.ack_buffer import AckBuffer
 from raystorm.engine.host import NEVER, Host
 from raystorm.engine.messages import Message, Notice, Tag
+from raystorm.engine.transport.inbox import Inbox
 from raystorm.engine.transport.links import Transport
 from raystorm.engine.transport.router import Router
 from raystorm.engine.transport.throughput import Stopwatch
 from raystorm.topology.context import Context
 from raystorm.topology.graph import COORDINATOR, Component, Graph, TaskId
+from raystorm.topology.settings import Options
 
 _NOTICE_INTERVAL_S = 5.0
 
@@ -54,6 +57,7 @@ class TaskContext:
     task_id: TaskId
     context: Context
     transport: Transport
+    inbox: Inbox
     router: Router
     ack_buffer: AckBuffer
     counts: Counter[str]
@@ -106,6 +110,18 @@ class TaskContext:
             self.transport.send_now(COORDINATOR, Notice(self.task_id, text))
 
 
+class OperatorFactory(ABC):
+    """The code of a component that brings its own operator, as a Trident stage does."""
+
+    @abstractmethod
+    def make_operator(self, task: TaskContext) -> "Operator": ...
+
+    @property
+    @abstractmethod
+    def batch_options(self) -> list[Options]:
+        """Those of each piece of batch code that it runs."""
+
+
 class Operator:
     """Called by its task's thread, one call at a time, except for `watch`."""
 
@@ -125,14 +141,14 @@ class Operator:
         raise NotImplementedError
 
     def on_end_marker(self, channel: int, scope: Hashable) -> None:
-        """Every sender on the channel has marked this scope."""
+        """Every sender on the channel has sent the end marker of this scope."""
         raise NotImplementedError
 
     def on_message(self, sender: TaskId, message: Message) -> None:
-        """Anything that is not data, a mark or credit. It overtakes queued data."""
+        """Anything that is not data, an end marker or credit. It overtakes queued data."""
 
     def is_stale(self, scope: Hashable) -> bool:
-        """Whether marks counted for this scope can be forgotten."""
+        """Whether the end markers counted for this scope can be forgotten."""
         return False
 
     def poll(self) -> float:

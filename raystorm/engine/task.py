@@ -27,7 +27,7 @@ from raystorm.engine.messages import (
     RoutingTable,
     Tag,
 )
-from raystorm.engine.operator import Input, Operator, TaskContext
+from raystorm.engine.operator import Input, Operator, OperatorFactory, TaskContext
 from raystorm.engine.transport.coalescing import join
 from raystorm.engine.transport.inbox import Inbox
 from raystorm.engine.transport.links import GapError, Transport
@@ -80,19 +80,20 @@ class Task:
         router = Router(graph, task_id, transport, ack_buffer)
         stopwatch = Stopwatch(host, router.tally)
         timeout_s = _batch_timeout_s(graph, task_id, code)
+        self._inbox = Inbox(graph, task_id.component, transport, stopwatch, timeout_s)
         self.task = TaskContext(
             host,
             graph,
             task_id,
             context,
             transport,
+            self._inbox,
             router,
             ack_buffer,
             counts,
             stopwatch,
             timeout_s,
         )
-        self._inbox = Inbox(graph, task_id.component, transport, stopwatch, timeout_s)
         self._operator = Operator()
         self._started = self._halted = False
         self._acks_due = self._counts_due = -NEVER
@@ -269,14 +270,15 @@ class Task:
 
 
 def _batch_timeout_s(graph: Graph, task_id: TaskId, code: Any) -> float:
-    own = [graph.components[task_id.component].options] if isinstance(code, BatchBolt) else []
-    return min(map(graph.timeout_s, getattr(code, "batch_options", own)), default=0.0)
+    if isinstance(code, OperatorFactory):
+        return min(map(graph.timeout_s, code.batch_options), default=0.0)
+    options = graph.components[task_id.component].options
+    return graph.timeout_s(options) if isinstance(code, BatchBolt) else 0.0
 
 
 def _operator_for(task: TaskContext, code: Any) -> Operator:
     if isinstance(code, Bolt):
         return BoltOperator(task, code)
-    if hasattr(code, "make_operator"):
-        operator: Operator = code.make_operator(task)
-        return operator
+    if isinstance(code, OperatorFactory):
+        return code.make_operator(task)
     return SpoutOperator(task, code)

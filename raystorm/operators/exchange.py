@@ -56,7 +56,9 @@ class Exchange(Step):
         self._gathered_rows = self._gathered_bytes = 0
         self._gather_until = NEVER
         self._enough_bytes = min(_SHARE_BYTES * task.context.task_count, _MAX_GATHERED_BYTES)
-        first_rows = credit.first_window_rows(self.grouping) // 2
+        edges = task.graph.inputs_of(task.task_id.component).values()
+        (edge,) = (edge for edge in edges if edge.stream == self.receiver)
+        first_rows = credit.first_window_rows(edge) // 2
         self._throughput = ThroughputEstimate(task.stopwatch, first_rows, task.batch_timeout_s)
 
     @property

@@ -10,7 +10,7 @@ import pyarrow as pa
 from raystorm.data.schema import Schema
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Barrier, BarrierPassed, Message, Purpose, RoutingTable
-from raystorm.engine.operator import Input, Operator, TaskContext
+from raystorm.engine.operator import Input, Operator, OperatorFactory, TaskContext
 from raystorm.engine.sources.reader_thread import BLOCKED_S
 from raystorm.engine.transactions.protocol import (
     Abandon,
@@ -66,7 +66,7 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class StageCode:
+class StageCode(OperatorFactory):
     #: Each after those that it reads.
     steps: tuple[Placed, ...]
     #: The step that each incoming channel feeds.
@@ -74,7 +74,6 @@ class StageCode:
 
     @property
     def batch_options(self) -> list[Options]:
-        """Those of each step that runs batch code."""
         applied = [placed.step for placed in self.steps if isinstance(placed.step, Apply)]
         return [step.options for step in applied if isinstance(step.code, BatchBolt)]
 

@@ -106,7 +106,10 @@ def _edge(
     assert isinstance(node.step, Repartition)
     grouping, (sender,) = node.step.grouping, node.inputs
     carried = _only(nodes[sender].schema, {*schemas[node.name].names, *grouping.keys})
-    return Edge(stages[sender], node.name, stages[node.name], grouping, carried)
+    origin = nodes[sender].inputs[0] if isinstance(nodes[sender].step, Exchange) else sender
+    is_combined = isinstance(nodes[origin].step, Combine)
+    source, target = stages[sender], stages[node.name]
+    return Edge(source, node.name, target, grouping, carried, is_combined=is_combined)
 
 
 def _outlet(name: str) -> str:

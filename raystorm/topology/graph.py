@@ -49,7 +49,7 @@ class Component:
 
 @dataclass(frozen=True)
 class Edge:
-    """One subscription. Its place in `Graph.edges` is its channel number on the wire."""
+    """One subscription. Its place in `Graph.edges` is the number of its channel."""
 
     source: str
     stream: str
@@ -61,6 +61,8 @@ class Edge:
     collected_as: str | None = None
     #: For dead letters that re-enter: the component and stream that they first came from.
     stands_for: tuple[str, str] | None = None
+    #: Its rows are the partial results of an aggregate, so a transaction has few of them.
+    is_combined: bool = False
 
     @property
     def is_internal(self) -> bool:

@@ -16,14 +16,15 @@ _LONGEST_LINGER_S = 0.025
 # At this rate the longest linger applies: throughput now matters more than a few milliseconds.
 _BUSY_ROWS_PER_S = 250_000
 # A batch is sized to be this much work, so that a stop or a commit never waits longer for one.
-_BATCH_S = 0.2
+_BATCH_S = 0.1
 _BATCH_BYTES = 16 << 20
 _FIRST_BATCH_ROWS = 16
+_TURNS_YIELDED = 3
 
 
 class Pacer:
     def __init__(self, task: TaskContext) -> None:
-        self._host = task.host
+        self._host, self._inbox = task.host, task.inbox
         calls = _calls_caused(task.graph, task.task_id.component)
         self._shortest_s = min(_LINGER_S + _LINGER_PER_CALL_S * calls, 0.02)
         self._sent_at = self._lingers_until = -NEVER
@@ -44,12 +45,14 @@ class Pacer:
 
     def due(self, *, is_full: bool) -> float:
         """When the next batch may go."""
-        if not is_full:
-            return self._lingers_until
+        work = self._last_work
         # A little over the pace that the tasks downstream ask for keeps them busy. They ask for few
         # rows until they have timed some, and any faster those tiny batches would fill the cores.
-        rest_s = min(self._last_work.downstream_s, _BATCH_S) * 0.8
-        return self._sent_at + self._host.patience * rest_s
+        rest_s = 0.8 * min(work.downstream_s, _BATCH_S)
+        if not self._inbox.is_empty:
+            # Rows from other tasks come first, or those tasks would stand idle waiting for credit.
+            rest_s = max(rest_s, _TURNS_YIELDED * min(work.own_s, _BATCH_S) + work.own_s)
+        return self._sent_at + self._host.patience * rest_s if is_full else self._lingers_until
 
     def start(self, rows: int, size_bytes: int) -> None:
         """These rows are about to be passed on."""

@@ -1,8 +1,8 @@
 """The coordinator's side of Trident: opens, seals and commits transactions, strictly in order.
 
 One transaction is *open*, and takes whatever the sources read. It is *sealed* as soon as they have
-caught up and the one before it is done, or after a second under load, so latency is low when there
-is little to do and the store sees each key once when there is much. Then, in this order:
+caught up and the one before it is done, or after a second or more under load. So latency is low
+when there is little to do, and the store sees each key once when there is much. Then, in order:
 
 1. Its source ranges and its time are logged. From here on a replay is the same.
 2. Every task says that it is prepared.
@@ -51,7 +51,9 @@ from raystorm.errors import TopologyError, TransientError
 from raystorm.topology.graph import COORDINATOR, Graph, TaskId
 
 _SHORTEST_S = 0.015
-_LONGEST_S = 1.0
+# Under load a transaction stays open for a few times what the last took to commit, within limits.
+_USUAL_S, _LONGEST_S = 1.0, 5.0
+_COMMITS_LONG = 4
 # How long a source that emits once for each txid is left alone after it had nothing.
 _IDLE_S = 0.25
 _DEFAULT_MAX_PENDING = 3
@@ -89,7 +91,7 @@ class _InFlight:
     is_full: bool = False
     #: Time has come for something, so it is committed even with no rows.
     is_due: bool = False
-    is_sealing: bool = False
+    sealed_at: float = NEVER
     is_logged: bool = False
     is_committing: bool = False
     is_pre_committed: bool = False
@@ -97,6 +99,10 @@ class _InFlight:
     ranges: Ranges = field(default_factory=dict)
     snapshot: TimeSnapshot | None = None
     outcome: Outcome = field(default_factory=Outcome)
+
+    @property
+    def is_sealing(self) -> bool:
+        return self.sealed_at != NEVER
 
     @property
     def is_replay(self) -> bool:
@@ -132,6 +138,7 @@ class Transactions:
         self._is_connected = self._has_announced_end = False
         self._paused_until = self._sealed_at = -NEVER
         self._setbacks = self._errors = 0
+        self._commit_s = 0.0
         self._fatal: TopologyError | None = None
         self.active = False
         self.committed_txid = 0
@@ -360,7 +367,9 @@ class Transactions:
         if self._owes_answer and self.active:
             current.is_due, current.filling_since = True, min(current.filling_since, now)
         next_timer_at = self._heed_next_timers(current)
-        seal_at = current.filling_since + _LONGEST_S
+        seal_at = current.filling_since + min(
+            max(_COMMITS_LONG * self._commit_s, _USUAL_S), _LONGEST_S
+        )
         if current.asked and current.is_empty and self.active:
             # They had nothing, and will be asked for the same txid again.
             self._due_at |= {name: max(self._due_at[name], now + _IDLE_S) for name in current.asked}
@@ -372,7 +381,7 @@ class Transactions:
             seal_at = self._sealed_at + _SHORTEST_S * self._host.patience
         if now < seal_at:
             return min(seal_at, next_due, next_timer_at)
-        current.is_sealing, self._sealed_at = True, now
+        current.sealed_at = self._sealed_at = now
         for task in self._readers:
             self._transport.add(task, Seal(current.id))
         return NEVER
@@ -458,6 +467,7 @@ class Transactions:
             self._time.next_timers = outcome.time.next_timers
         self.committed_txid, self.committed_at = oldest.id.txid, self._host.wall_time()
         self.commits += 1
+        self._commit_s = self._host.now() - oldest.sealed_at
         self.latency_s += max(self._host.now() - oldest.filling_since, 0.0)
         self._setbacks = self._errors = 0
         self._release()

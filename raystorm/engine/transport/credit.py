@@ -6,7 +6,8 @@ never has much to drain. A message fills at most half a window, so the next trav
 Batch code that is slow whatever its batch's size asks for more, or it would get single rows too.
 """
 
-from raystorm.topology.groupings import Grouping, Shuffle
+from raystorm.topology.graph import Edge
+from raystorm.topology.groupings import Shuffle
 
 QUEUED_WORK_S = 0.5
 MIN_WINDOW_ROWS = 2
@@ -17,9 +18,11 @@ MESSAGE_OVERHEAD_BYTES = 1024
 _CHANNEL_BYTES = 16 << 20
 
 
-def first_window_rows(grouping: Grouping) -> int:
+def first_window_rows(edge: Edge) -> int:
+    if edge.is_combined:
+        return 1 << 17
     # A shuffle must not give one task all of a short input before it is known to be slow.
-    return MIN_WINDOW_ROWS if isinstance(grouping, Shuffle) else 32
+    return MIN_WINDOW_ROWS if isinstance(edge.grouping, Shuffle) else 32
 
 
 def window_bytes(senders: int) -> int:

@@ -15,6 +15,8 @@ from raystorm.topology.groupings import Shuffle
 # A window this many times too small is worth a call of its own. Each task goes by the next one's
 # windows, so along a chain the shortfalls multiply.
 _WORTH_TELLING = 1.4
+# Not if it is already this many times the sender's last message.
+_AMPLE = 16
 _LOOK_AHEAD = 64
 
 
@@ -26,6 +28,7 @@ class _Debt:
     fitting_rows: int
     rows: int = 0
     size_bytes: int = 0
+    last_rows: int = 0
     #: What the sender was last told; see `Credit.is_behind`.
     is_behind: bool = False
 
@@ -64,9 +67,7 @@ class Inbox:
             number: _Channel(
                 edge,
                 graph.sender_count(edge),
-                ThroughputEstimate(
-                    stopwatch, credit.first_window_rows(edge.grouping), batch_timeout_s
-                ),
+                ThroughputEstimate(stopwatch, credit.first_window_rows(edge), batch_timeout_s),
             )
             for number, edge in graph.inputs_of(component).items()
         }
@@ -76,6 +77,10 @@ class Inbox:
         self._turns = deque(self._channels)
         self.queued_rows = 0
         self._is_behind = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(channel.queue for channel in self._channels.values())
 
     @property
     def has_backlog(self) -> bool:
@@ -163,8 +168,9 @@ class Inbox:
             fitting = min(channel.fitting_rows(), credit.MAX_WINDOW_ROWS)
             declines = is_behind and channel.is_offloaded
             for sender, debt in channel.debts.items():
-                is_narrow = fitting >= _WORTH_TELLING * debt.fitting_rows and not declines
-                if is_narrow or debt.is_behind != declines:
+                is_ample = debt.fitting_rows > _AMPLE * debt.last_rows
+                is_narrow = fitting >= _WORTH_TELLING * debt.fitting_rows and not is_ample
+                if (is_narrow and not declines) or debt.is_behind != declines:
                     self._repay(number, sender, debt)
 
     def _credit(self, channel: _Channel, sender: TaskId, debt: _Debt, data: Data) -> None:
@@ -172,6 +178,7 @@ class Inbox:
         if channel.debts.get(sender) is not debt:
             return
         debt.rows += data.rows
+        debt.last_rows = data.rows
         debt.size_bytes += data.payload.size + credit.MESSAGE_OVERHEAD_BYTES
         # A sender stalls only at a full window, so less than half of one can wait with no timer.
         half_bytes = credit.window_bytes(channel.senders) // 2

@@ -67,7 +67,7 @@ class Route:
         self.task_count = len(tasks)
         self.links = {task: Link(task) for task in tasks if task != sender}
         self.window_bytes = credit.window_bytes(graph.sender_count(edge))
-        self._first_rows = credit.first_window_rows(edge.grouping)
+        self._first_rows = credit.first_window_rows(edge)
         #: What to assume of a task that has not said: the last that any task did.
         self._likely_rows = self._likely_fitting_rows = self._first_rows
         #: By the index that the partitioner gives. The sender's own index has none.
