@@ -22,6 +22,7 @@ from raystorm.cluster.events import Amended, News, Outbox
 from raystorm.cluster.host import RayHost, actor_class, in_group
 from raystorm.cluster.recent_logs import Channel, Journal, LogEntry
 from raystorm.cluster.task_actor import tune_process
+from raystorm.engine.acking.coordinator import Acking
 from raystorm.engine.coordinator import Coordinator
 from raystorm.engine.counters import Counters
 from raystorm.engine.host import Handle
@@ -237,7 +238,8 @@ class CoordinatorActor:
         def snapshot(node: Coordinator) -> tuple[Description, Graph, dict[str, Any]]:
             slots = host.actor_pool.slots.items()
             nodes = {task: addresses[slot.node] for task, slot in slots if slot.node in addresses}
-            acked = {name: dict(positions) for name, positions in node.positions.items()}
+            positions = node.guarantee.positions if isinstance(node.guarantee, Acking) else {}
+            acked = {name: dict(each) for name, each in positions.items()}
             return (
                 description.of_engine(node, host.graph, nodes, self._tracebacks),
                 host.graph,

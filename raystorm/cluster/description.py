@@ -13,6 +13,7 @@ from typing import Any
 from raystorm.engine.coordinator import Coordinator
 from raystorm.engine.host import NEVER
 from raystorm.engine.task_table import TaskRecord
+from raystorm.engine.transactions.coordinator import Transactions
 from raystorm.errors import RaystormError
 from raystorm.space import dead_letters
 from raystorm.topology import groupings
@@ -67,7 +68,7 @@ def of_engine(
         }
 
     commits = None
-    if transactions := coordinator.transactions:
+    if isinstance(transactions := coordinator.guarantee, Transactions):
         commits = {
             "count": transactions.commits,
             "txid": transactions.committed_txid,
@@ -86,7 +87,7 @@ def of_engine(
         "edges": [_of_edge(edge) for edge in graph.edges if edge.target != COORDINATOR.component],
         "functions": {name: list(each.arguments.names) for name, each in graph.functions.items()},
         "commits": commits,
-        "waiting": transactions.waiting() if transactions else [],
+        "waiting": coordinator.guarantee.waiting(),
     }
 
 

@@ -1,31 +1,29 @@
-"""The coordinator: one for each topology. It keeps the tasks alive and knows when work is done.
+"""The coordinator: one for each topology. It keeps the tasks alive, and knows when work is done.
 
-Recovery. When a task dies, the spouts upstream of it are suspended, and fail all that they have
-pending. A replacement is launched and every task gets the new routing table. Only when all have
-confirmed it are the spouts resumed, so nothing that they replay can be sent to the dead task.
+This is its lifecycle. Rows are tracked by a `Guarantee`: acks, or Trident's transactions.
 
-Sweeps. A sweep starts at the spouts and follows the data through every channel, so a task that has
-been swept has processed everything emitted before it. One flushes bolts that hold rows for which a
-spout is waiting, one marks the end of the input, and one closes the tasks. A death cancels a sweep,
-and it is started again.
+Recovery. When a task dies, reading is suspended and a replacement is launched. Every task then gets
+the new routing table, and reading resumes once all have confirmed it.
 
-Rebalance. The spouts pause, what is in flight settles, and a sweep closes the tasks that leave.
-From there it is a recovery: new tasks, a new routing table, and a resume. If nothing settles in
-time the sweep is left out, and what was in flight is replayed as after a death.
+Barriers. A task passes a barrier after everything that was emitted before it. One flushes bolts
+that hold rows for which a spout is waiting, one marks the end of the input, and one closes the
+tasks. A death cancels a barrier, and it is sent again.
+
+Rebalance. Reading pauses, what is in flight settles, and a barrier closes the tasks that leave.
+From there it is a recovery. If nothing settles in time the barrier is left out, and what was in
+flight is replayed as after a death.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
-from raystorm.engine.acking.ack_buffer import AckBuffer
-from raystorm.engine.acking.acker import Acker
+from raystorm.engine.acking.coordinator import Acking
 from raystorm.engine.counters import Counters
+from raystorm.engine.guarantee import Guarantee
 from raystorm.engine.host import NEVER, CoordinatorHost, Handle
 from raystorm.engine.messages import (
     OVER,
-    Acks,
     Barrier,
     BarrierPassed,
     Broken,
@@ -37,21 +35,14 @@ from raystorm.engine.messages import (
     Fatal,
     Message,
     Notice,
-    Output,
-    Positions,
     Purpose,
     Ready,
     Rebalanced,
-    Resume,
-    SetActive,
-    SpoutState,
     Status,
     StatusChanged,
-    Suspend,
 )
-from raystorm.engine.task import ACK_INTERVAL_S
 from raystorm.engine.task_table import TaskTable
-from raystorm.engine.transactions.coordinator import Transactions
+from raystorm.engine.transactions.space_log import CoordinatorCode
 from raystorm.engine.transport.inbox import Inbox
 from raystorm.engine.transport.links import GapError, Transport
 from raystorm.engine.transport.throughput import Stopwatch
@@ -71,7 +62,7 @@ class Coordinator:
         self,
         host: CoordinatorHost,
         graph: Graph,
-        code: Any = None,
+        code: CoordinatorCode | None = None,
         *,
         active: bool = True,
         restarts: int = 0,
@@ -82,27 +73,19 @@ class Coordinator:
         self._restarts = restarts
         self._transport = Transport(host, COORDINATOR, 0)
         self._inbox = self._new_inbox()
-        self._ack_buffer = AckBuffer(host.seed)
-        self._acker = Acker()
-        self._outputs = 0
-        #: The acks of collected rows, each with the count of outputs that must be delivered first.
-        self._receipts: deque[tuple[int, Acks]] = deque()
         self.task_table = TaskTable(host, graph, self._transport, restarts)
-        self._spouts = _spouts_of(graph)
-        #: By spout, then by partition: what is acked. Tasks resume from the space's copy.
-        self.positions: dict[str, dict[str, Any]] = defaultdict(dict)
         self._rebalance: Rebalance | None = None
         self._rebalance_by = NEVER
         self.status = Status.STARTING
         self._active = active
-        self._resumed_epoch = self._orders = 0
-        self._barriers = 0
+        self._resumed_epoch = self._barriers = 0
         self._barrier: _BarrierUnderWay | None = None
-        self._holds_flushed = 0
-        self._acks_due = -NEVER
-        self.transactions: Transactions | None = code and code.make_transactions(
-            host, graph, self._transport, restarts
+        self.guarantee: Guarantee = (
+            code.make_transactions(host, graph, self._transport, restarts)
+            if code
+            else Acking(host, graph, self._transport, self.task_table)
         )
+        self._update_activity()
 
     @property
     def is_over(self) -> bool:
@@ -137,7 +120,7 @@ class Coordinator:
     def task_died(self, task: TaskId, incarnation: int, reason: str | Death) -> None:
         if self.is_over or not self.task_table.is_current(task, incarnation):
             return
-        if hopeless := self.task_table.mark_dead(task, reason, self._progress):
+        if hopeless := self.task_table.mark_dead(task, reason, self.guarantee.completed):
             self._set_status(Status.FAILED, hopeless)
             return
         self._host.publish(Notice(task, f"died, and will be replaced: {reason}"))
@@ -146,7 +129,7 @@ class Coordinator:
     def set_active(self, active: bool) -> None:
         if self.status is not Status.STOPPING:
             self._active = active
-            self._announce_activity()
+            self._update_activity()
 
     def check_can_rebalance(self) -> None:
         if self.is_rebalancing or self.status not in (Status.RUNNING, Status.DRAINED):
@@ -157,7 +140,7 @@ class Coordinator:
         self.check_can_rebalance()
         self._rebalance = change
         self._rebalance_by = self._host.now() + self._graph.settings.timeout_s
-        self._announce_activity()
+        self._update_activity()
 
     def fail(self, error: TopologyError) -> None:
         self._set_status(Status.FAILED, error)
@@ -173,12 +156,11 @@ class Coordinator:
             task: Counter({**member.counts, **member.gauges})
             for task, member in self.task_table.members.items()
         }
-        if own := self.transactions:
-            counters[COORDINATOR] = Counter(
-                commits=own.commits, txid=own.committed_txid, outages=own.outages
-            )
+        own = self.guarantee.counts()
         if self._restarts:
-            counters.setdefault(COORDINATOR, Counter())["restarts"] = self._restarts
+            own["restarts"] = self._restarts
+        if own:
+            counters[COORDINATOR] = own
         return Counters(counters, self.task_table.step_counts)
 
     def handle_of(self, function: str) -> Handle | None:
@@ -189,89 +171,59 @@ class Coordinator:
     def step(self) -> float:
         if self.is_over:
             return NEVER
-        now = self._host.now()
-        if now >= self._rebalance_by:
+        if self._host.now() >= self._rebalance_by:
             self._host.publish(Notice(COORDINATOR, "nothing settled in time; rebalancing anyway"))
             self._switch()
-        self.task_table.launch_due(self._progress)
+        self.task_table.launch_due(self.guarantee.completed)
         if self._resumed_epoch != self.task_table.epoch and self.task_table.all_ready:
-            self._resume()
+            self._resumed_epoch, members = self.task_table.epoch, self.task_table.members
+            self.guarantee.resume({task: member.location for task, member in members.items()})
         self._collect()
-        due = self._tend_transactions()
-        if self._acker and (self._acker.urgent or now >= self._acks_due):
-            self._tell_spouts()
-            self._acks_due = now + ACK_INTERVAL_S * self._host.patience
-        has_begun = self.transactions is None or self.transactions.has_begun
-        if self.status is Status.STARTING and self.is_connected and has_begun:
+        due = self._poll_guarantee()
+        if self.status is Status.STARTING and self.is_connected and self.guarantee.has_begun:
             self._set_status(Status.RUNNING)
         if self._barrier is None and self.is_connected and (purpose := self._next_barrier()):
             self._start_barrier(purpose)
         self._transport.flush()
-        due = min(due, self.task_table.next_launch, self._rebalance_by)
-        return min(due, self._acks_due if self._acker else NEVER)
-
-    @property
-    def _is_reading(self) -> bool:
-        return self._active and not self.is_rebalancing
-
-    @property
-    def _progress(self) -> int:
-        """Changes whenever work is completed."""
-        return self.transactions.commits if self.transactions else self._acker.completed
+        return min(due, self.task_table.next_launch, self._rebalance_by)
 
     def _new_inbox(self) -> Inbox:
         return Inbox(self._graph, COORDINATOR.component, self._transport, Stopwatch(self._host))
 
-    def _announce_activity(self) -> None:
-        if self.is_connected:
-            self._orders += 1
-            for spout in self._spouts:
-                self._transport.add(spout, SetActive(self._is_reading, self._orders))
+    def _update_activity(self) -> None:
+        self.guarantee.set_active(self._active and not self.is_rebalancing)
 
     def _suspend_for(self, lost: Collection[TaskId]) -> None:
-        self._barrier, self._holds_flushed = None, 0
+        self._barrier = None
         for task in lost:
             self._inbox.forget(task)
-        if self.transactions:
-            self.transactions.suspend()
-        upstream = {name for task in lost for name in self._graph.upstream_of(task.component)}
-        # Acks that are already decided go first, or they would be failed for nothing.
-        self._tell_spouts()
-        for spout in self._spouts:
-            if spout.component in upstream:
-                self._acker.retire(spout)
-                self._transport.add(spout, Suspend())
+        self.guarantee.suspend(lost)
 
     def _switch(self) -> None:
         change, self._rebalance, self._rebalance_by = self._rebalance, None, NEVER
         assert change is not None
         self._suspend_for([task for task in self._graph.tasks if task.component in change.leaving])
         self._graph = graph = change.graph
-        self._spouts = _spouts_of(graph)
         self.task_table.rebalance(change)
+        self.guarantee.rebalance(graph)
+        self._update_activity()
         self._host.publish(Rebalanced(graph))
-        if self.transactions is None:
+        if graph.is_transactional:
+            # It was planned anew, and has other channels.
+            self._inbox = self._new_inbox()
+        else:
             self._inbox.resize(graph)
-            return
-        self._inbox = self._new_inbox()
-        self.transactions.set_roles(graph, graph.code[COORDINATOR.component].roles)
 
-    def _tend_transactions(self) -> float:
-        if self.transactions is None:
-            return NEVER
-        self.transactions.active = self._is_reading
+    def _poll_guarantee(self) -> float:
         try:
-            return self.transactions.poll()
+            return self.guarantee.poll()
         except RaystormError as error:
-            failure = error if isinstance(error, TopologyError) else TopologyError(str(error))
-            self._set_status(Status.FAILED, failure)
+            self.fail(error if isinstance(error, TopologyError) else TopologyError(str(error)))
             return NEVER
 
     def _dispatch(self, sender: TaskId, message: Message) -> None:
         member = self.task_table.members[sender]
         match message:
-            case Acks():
-                self._acker.apply(message, sender.component)
             case Data() | EndMarker():
                 self._inbox.add(sender, message)
             case Counts():
@@ -279,12 +231,6 @@ class Coordinator:
             case Ready():
                 member.ready_epoch, member.location = message.epoch, message.location
                 member.ready_incarnation = member.incarnation
-            case SpoutState():
-                member.state = message
-                member.exhausted = message.ended and message.settled
-                self._acker.urgent |= message.waiting
-            case Positions():
-                self.positions[sender.component].update(message.positions)
             case BarrierPassed():
                 self._passed(message.barrier, sender)
             case Notice():
@@ -293,79 +239,36 @@ class Coordinator:
                 self.task_died(sender, member.incarnation, message.reason)
             case Fatal():
                 self._set_status(Status.FAILED, message.error)
-            case _ if self.transactions:
-                self.transactions.on_message(sender, message)
-
-    def _resume(self) -> None:
-        self._resumed_epoch = self.task_table.epoch
-        locations = {task: member.location for task, member in self.task_table.members.items()}
-        for task, member in self.task_table.members.items():
-            if task not in self._spouts:
-                self._transport.add(task, Resume(locations))
-                continue
-            slot = self._acker.slot_for(task)
-            self._transport.add(task, Resume(locations, slot, member.exhausted))
-        self._announce_activity()
-        if self.transactions:
-            self.transactions.resume()
+            case _:
+                self.guarantee.on_message(sender, message)
 
     def _collect(self) -> None:
         while taken := self._inbox.take(lambda _: not self._host.is_backed_up()):
             message = taken[1]
             if isinstance(message, EndMarker):
                 self._passed(message.scope, message.channel)
-                if self.transactions:
-                    self.transactions.on_end_marker(message.channel, message.scope)
+                self.guarantee.on_end_marker(message.channel, message.scope)
                 continue
             label = self._graph.edges[message.channel].collected_as
             assert label is not None
-            if self.transactions:
-                self.transactions.on_output(label, message)
-            else:
-                self._host.publish(Output(label, [message.payload]))
-                self._outputs += 1
             self._inbox.start_timing(message.channel, message.rows)
+            self.guarantee.on_output(label, message)
             self._inbox.stop_timing(lambda _: True)
-            self._ack_buffer.close_edge(message.tag, message.edge_id)
-        if self._ack_buffer:
-            self._receipts.append((self._outputs, self._ack_buffer.report()))
-        while self._receipts and self._receipts[0][0] <= self._outputs - self._host.undelivered():
-            self._acker.apply(self._receipts.popleft()[1], COORDINATOR.component)
-
-    def _tell_spouts(self) -> None:
-        for spout, events in self._acker.take_settled().items():
-            for settled in events:
-                self._transport.add(spout, settled)
 
     def _next_barrier(self) -> Purpose | None:
-        is_closing = self.is_rebalancing or self.status is Status.STOPPING
-        if self.transactions:
-            if self.transactions.is_settled and is_closing:
+        if self.guarantee.is_settled:
+            if self.is_rebalancing or self.status is Status.STOPPING:
                 return Purpose.STOP
-            is_done = self.transactions.is_settled and self.transactions.has_ended
-            return Purpose.FINISH if is_done and self.status is Status.RUNNING else None
-        reported = [self.task_table.members[spout].state for spout in self._spouts]
-        states = [s for s in reported if s and s.orders == self._orders]
-        if len(states) == len(reported) and all(state.settled for state in states):
-            if is_closing:
-                return None if any(state.active for state in states) else Purpose.STOP
-            if self.status is Status.RUNNING and all(state.ended for state in states):
+            if self.status is Status.RUNNING and self.guarantee.has_ended:
                 return Purpose.FINISH
-        fresh_holds = self._acker.holds_taken != self._holds_flushed
-        if fresh_holds and any(state.waiting for state in states) and self._acker.any_held:
-            self._holds_flushed = self._acker.holds_taken
-            return Purpose.FLUSH
-        return None
+        return Purpose.FLUSH if self.guarantee.take_flush() else None
 
     def _start_barrier(self, purpose: Purpose) -> None:
         self._barriers += 1
         only = self._rebalance.leaving if self._rebalance and purpose is Purpose.STOP else None
         barrier = Barrier(self._barriers, purpose, only)
-        # Settled transactions leave nothing in any channel, so each stage is told directly.
-        collected = {} if self.transactions else self._graph.inputs_of(COORDINATOR.component)
-        self._barrier = _BarrierUnderWay(barrier, {*self.task_table.members, *collected})
-        for first in self.task_table.members if self.transactions else self._spouts:
-            self._transport.add(first, barrier)
+        channels = self.guarantee.send_barrier(barrier)
+        self._barrier = _BarrierUnderWay(barrier, {*self.task_table.members, *channels})
 
     def _passed(self, barrier: object, place: TaskId | int) -> None:
         under_way = self._barrier
@@ -386,7 +289,3 @@ class Coordinator:
         if status is not self.status and not self.is_over:
             self.status = status
             self._host.publish(StatusChanged(status, error))
-
-
-def _spouts_of(graph: Graph) -> list[TaskId]:
-    return [task for each in graph.components.values() if each.is_spout for task in each.tasks]

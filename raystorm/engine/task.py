@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raystorm.data import batches
 from raystorm.data.rows import Origin
-from raystorm.engine.acking.ack_buffer import AckBuffer
+from raystorm.engine.acking.ack_buffer import ACK_INTERVAL_S, AckBuffer
 from raystorm.engine.acking.bolt import BoltOperator
 from raystorm.engine.acking.spout import SpoutOperator
 from raystorm.engine.count_reporter import CountReporter
@@ -38,8 +38,6 @@ from raystorm.topology.components import BatchBolt, Bolt
 from raystorm.topology.context import Context
 from raystorm.topology.graph import COORDINATOR, Graph, TaskId
 
-#: Acks are merged for this long, unless a spout is waiting for them.
-ACK_INTERVAL_S = 0.2
 _COUNTS_INTERVAL_S = 0.5
 # In a larger topology acks go as seldom as counts do, since each task's cost a call.
 _FEW_TASKS = 8

@@ -16,8 +16,9 @@ from raystorm.topology.context import Context
 
 
 class Services(Protocol):
-    #: During a commit: the time of the transaction before it, and its own.
-    snapshots: tuple[TimeSnapshot, TimeSnapshot]
+    @property
+    def snapshots(self) -> tuple[TimeSnapshot, TimeSnapshot]:
+        """During a commit: the time of the transaction before it, and its own."""
 
     @property
     def is_behind(self) -> bool: ...

@@ -14,10 +14,10 @@ from raystorm.engine.sources.pacer import Pacer
 from raystorm.engine.sources.partitions import own_partitions
 from raystorm.engine.sources.read_ahead import ReadAhead, SpoutBatch
 from raystorm.engine.sources.reader_thread import BLOCKED_S
+from raystorm.engine.transactions.partition_clocks import PartitionClocks
 from raystorm.engine.transactions.protocol import Begin, Committed, Open, Range, Transaction
 from raystorm.operators.base import Step, StepContext
 from raystorm.operators.batch_spout import BatchSpout
-from raystorm.operators.partition_clocks import PartitionClocks
 from raystorm.operators.source_threads import (
     BatchSpoutThread,
     Job,
@@ -215,8 +215,11 @@ class Read(Step):
         self.jobs, self._reads_freely, self.has_ended = 0, False, False
         name, task = self.context.name, self.context.task
         if self.idle_s is not None:
+            # One that will end can be waited for.
+            will_end = isinstance(self.source, Source) and self.source.bounded
+            idle_s = NEVER if will_end else self.idle_s
             self.clocks = PartitionClocks(
-                own_partitions(task), begin.times[name], self.source, self.idle_s, task.host.now
+                own_partitions(task), begin.times[name], self.source.place_of, idle_s, task.host.now
             )
             self._activity = Activity(self.idle_s, task.host.now)
         self._unconfirmed = [("begin", (self._read_ahead, begin.positions[name], self._activity))]

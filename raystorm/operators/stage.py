@@ -12,17 +12,9 @@ from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Barrier, BarrierPassed, Message, Purpose, RoutingTable
 from raystorm.engine.operator import Input, Operator, OperatorFactory, TaskContext
 from raystorm.engine.sources.reader_thread import BLOCKED_S
-from raystorm.engine.transactions.protocol import (
-    Abandon,
-    Begin,
-    Commit,
-    Full,
-    Prepared,
-    Retry,
-    TimeSnapshot,
-    Transaction,
-    Written,
-)
+from raystorm.engine.transactions.participant import Participant
+from raystorm.engine.transactions.protocol import Abandon, Begin, Commit, TimeSnapshot, Transaction
+from raystorm.engine.transactions.source_reports import SourceReports
 from raystorm.engine.user_code.failures import fatal_error, summary, user_traceback
 from raystorm.errors import InputError, TopologyError, TransientError
 from raystorm.operators.apply import Apply
@@ -30,14 +22,10 @@ from raystorm.operators.base import RowError, Step, StepContext
 from raystorm.operators.exchange import Exchange, direct_tasks
 from raystorm.operators.scopes import CALL, Calls, Scope
 from raystorm.operators.source import Read
-from raystorm.operators.source_reports import SourceReports
 from raystorm.space.records import GuardError
 from raystorm.topology.components import BatchBolt
 from raystorm.topology.graph import TaskId
 from raystorm.topology.settings import Options
-
-# A transaction is sealed early once one task holds this much of it.
-_FULL_BYTES = 48 << 20
 
 Result = TypeVar("Result")
 
@@ -94,7 +82,6 @@ class _Progress:
     inputs_done: Counter[str] = field(default_factory=Counter)
     finished: set[str] = field(default_factory=set)
     awaiting_commit: list[str] = field(default_factory=list)
-    held_bytes: int = 0
     #: For each failed call its error, or None if it only shared a batch with the culprit.
     errors: dict[int, str | None] = field(default_factory=dict)
 
@@ -106,9 +93,9 @@ class Stage(Operator):
         self._steps = [placed.step for placed in code.steps]
         self._entrances = code.entrances
         self._progress: dict[Scope, _Progress] = {}
-        self._attempt = self._epoch = 0
-        self._granted: Transaction | None = None
-        self.snapshots = TimeSnapshot(), TimeSnapshot()
+        self._epoch = 0
+        phases = Counter(p.runs_at_commit for p in code.steps if p.function is None)
+        self._participant = Participant(task, phases[False], phases[True])
         self._due_barrier: Barrier | None = None
         self._closed = False
         self._members: dict[str | None, set[str]] = {}
@@ -120,7 +107,6 @@ class Stage(Operator):
             steps = {id(step): step for reached, _ in below for step in reached}
             streams = set(placed.channels).union(*(streams for _, streams in below))
             self._reach[placed.name] = [placed.step, *steps.values()], streams
-        self._early = {n for n in self._members.get(None, ()) if not self._placed[n].runs_at_commit}
         reads = {p.name: p.step for p in code.steps if isinstance(p.step, Read)}
         self._reads = list(reads.values())
         self._sources = SourceReports(task, reads)
@@ -140,6 +126,10 @@ class Stage(Operator):
     def is_behind(self) -> bool:
         return any(read.is_behind for read in self._reads)
 
+    @property
+    def snapshots(self) -> tuple[TimeSnapshot, TimeSnapshot]:
+        return self._participant.snapshots
+
     def can_take(self, channel: int) -> bool:
         return self.is_open(self._entrances[channel])
 
@@ -153,19 +143,15 @@ class Stage(Operator):
         self._input_done(self._entrances[channel], scope)
 
     def on_message(self, sender: TaskId, message: Message) -> None:
+        self._participant.on_message(message)
         match message:
             case RoutingTable():
                 self._epoch = message.epoch
                 self._drop_stale()
-            case Begin():
-                self._attempt = message.attempt
-                self._drop_stale()
-            case Abandon():
-                self._attempt = message.attempt + 1
+            case Begin() | Abandon():
                 self._drop_stale()
             case Commit() if not self.is_stale(message.transaction):
-                self._granted, self.snapshots = message.transaction, message.snapshots
-                for name in self._progress.get(self._granted, _Progress()).awaiting_commit:
+                for name in self._progress.get(message.transaction, _Progress()).awaiting_commit:
                     self._finish(name, message.transaction)
             case CallsFailed() if not self.is_stale(message.scope):
                 self._note_errors(message.scope, message.errors)
@@ -207,7 +193,7 @@ class Stage(Operator):
 
     def is_stale(self, scope: Any) -> bool:
         if isinstance(scope, Transaction):
-            return scope.attempt < self._attempt or self._closed
+            return self._participant.is_stale(scope) or self._closed
         return scope.epoch < self._epoch or self._closed
 
     def is_open(self, step: str) -> bool:
@@ -242,21 +228,15 @@ class Stage(Operator):
                 self._warn_downstream(stream, CallsFailed(scope, dict(progress.errors)))
             self._task.router.mark(stream, scope)
         if isinstance(scope, Transaction):
-            if not placed.runs_at_commit and self._early <= progress.finished:
-                self._task.tell_coordinator(Prepared(scope, progress.held_bytes))
-            if placed.runs_at_commit and self._members[None] - self._early <= progress.finished:
-                self._task.tell_coordinator(Written(scope))
+            self._participant.step_finished(scope, runs_at_commit=placed.runs_at_commit)
         for reader, _ in placed.readers:
             self._input_done(reader, scope)
         if len(progress.finished) == len(self._members[placed.function]):
             self._progress.pop(scope, None)
 
     def hold(self, scope: Scope, size_bytes: int) -> None:
-        progress = self._of(scope)
-        was_full = progress.held_bytes > _FULL_BYTES
-        progress.held_bytes += size_bytes
-        if progress.held_bytes > _FULL_BYTES and not was_full and isinstance(scope, Transaction):
-            self._task.tell_coordinator(Full(scope))
+        if isinstance(scope, Transaction):
+            self._participant.hold(scope, size_bytes)
 
     def fail(self, step: str, scope: Scope, rows: pa.RecordBatch | None, error: Exception) -> None:
         """Fail the calls that these rows belong to or, in a transaction, this attempt."""
@@ -282,8 +262,7 @@ class Stage(Operator):
             self._task.host.saw_error(error)
             fatal = fatal_error(f"step {step!r} kept failing:", step, error, row)
         self._contexts[step].counts["errors" if fatal else "outages"] += 1
-        self._task.tell_coordinator(Retry(scope, f"{step!r} raised {summary(error)}", fatal))
-        self._attempt = scope.attempt + 1
+        self._participant.fail(scope, f"{step!r} raised {summary(error)}", fatal)
 
     def take_failures(self, scope: Scope) -> dict[int, str | None]:
         return self._of(scope).errors
@@ -302,7 +281,7 @@ class Stage(Operator):
         progress.inputs_done[name] += 1
         if progress.inputs_done[name] < len(placed.inputs):
             return
-        if placed.step.commits and scope != self._granted:
+        if placed.step.commits and scope != self._participant.committing:
             progress.awaiting_commit.append(name)
         else:
             self._finish(name, scope)

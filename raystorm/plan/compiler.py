@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raystorm.data.schema import Schema
+from raystorm.engine.transactions.space_log import CoordinatorCode
 from raystorm.engine.transactions.watermarks import AtEnd
 from raystorm.errors import DefinitionError
 from raystorm.operators.base import visible
@@ -15,7 +16,6 @@ from raystorm.operators.source import Read
 from raystorm.operators.windows.stamping import Stamp
 from raystorm.plan import logical, planner, rewrites, whole_input
 from raystorm.plan.clocks import timing_of, with_gates_set
-from raystorm.plan.coordination import CoordinatorCode
 from raystorm.plan.explain import describe
 from raystorm.plan.logical import LogicalPlan, NodeId
 from raystorm.plan.lowering.lower import Lowering, lower

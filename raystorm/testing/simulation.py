@@ -114,8 +114,7 @@ class Simulation:
     @property
     def waiting(self) -> list[str]:
         """What the status says of windows that stay open, for the input is silent or has ended."""
-        transactions = self._world.coordinator.transactions
-        return transactions.waiting() if transactions else []
+        return self._world.coordinator.guarantee.waiting()
 
     def feed(self, spout: str, rows: Any) -> None:
         """Emit rows, or a batch, from a fed spout, and process them as far as they can go."""

@@ -7,6 +7,9 @@ from typing import Any
 from raystorm.engine.acking.lineage import Lineage, Trees
 from raystorm.engine.messages import Acks, Cause
 
+#: Acks are merged for this long, unless a spout is waiting for them.
+ACK_INTERVAL_S = 0.2
+
 
 class AckBuffer:
     def __init__(self, seed: int) -> None:

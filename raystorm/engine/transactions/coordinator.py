@@ -17,12 +17,22 @@ An outage of the log starts a new attempt too. The write that failed may yet lan
 fence can stop it.
 """
 
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from raystorm.engine.guarantee import Guarantee
 from raystorm.engine.host import NEVER, CoordinatorHost
-from raystorm.engine.messages import Data, Message, Notice, Output, OutputCommitted, PreCommit
+from raystorm.engine.messages import (
+    Barrier,
+    Data,
+    Message,
+    Notice,
+    Output,
+    OutputCommitted,
+    PreCommit,
+    Resume,
+)
 from raystorm.engine.transactions.log import Logged, Outcome, Recovered, TransactionLog
 from raystorm.engine.transactions.protocol import (
     Abandon,
@@ -35,6 +45,7 @@ from raystorm.engine.transactions.protocol import (
     Prepared,
     Ranges,
     Reading,
+    Report,
     Retry,
     Saved,
     Seal,
@@ -113,7 +124,7 @@ class _InFlight:
         return self.filling_since == NEVER
 
 
-class Transactions:
+class Transactions(Guarantee):
     def __init__(
         self,
         host: CoordinatorHost,
@@ -128,7 +139,7 @@ class Transactions:
         self._is_one_transaction = is_one_transaction
         self._time: Watermarks | None = None
         self._host, self._transport, self._log = host, transport, log
-        self.set_roles(graph, roles)
+        self._set_roles(graph, roles)
         self._max_pending = graph.settings.max_pending or _DEFAULT_MAX_PENDING
         self._in_flight: deque[_InFlight] = deque()
         self._replays: deque[Logged] = deque()
@@ -140,12 +151,16 @@ class Transactions:
         self._setbacks = self._errors = 0
         self._commit_s = 0.0
         self._fatal: TopologyError | None = None
-        self.active = False
+        self._is_active = False
         self.committed_txid = 0
         self.commits = self.outages = 0
         self.committed_at = 0.0
         #: Summed over the commits: the time from a transaction's first row to its commit.
         self.latency_s = 0.0
+
+    @property
+    def completed(self) -> int:
+        return self.commits
 
     @property
     def has_begun(self) -> bool:
@@ -157,7 +172,7 @@ class Transactions:
         if self._attempt is None:
             return False
         idle = [t.is_empty and not t.owed and not t.is_sealing for t in self._in_flight]
-        return all(idle) and not (self._has_work_left if self.active else idle)
+        return all(idle) and not (self._has_work_left if self._is_active else idle)
 
     @property
     def has_ended(self) -> bool:
@@ -175,25 +190,32 @@ class Transactions:
         return self._is_one_transaction and not self.committed_txid
 
     def waiting(self) -> list[str]:
-        """In words, what stays open because the input is silent or has ended."""
         return list(self._time.waiting(self._ended_sources())) if self._time else []
 
-    def set_roles(self, graph: Graph, roles: Roles) -> None:
-        """Between attempts, take on other tasks."""
-        self._graph, self._roles = graph, roles
-        self._readers = self._tasks_of(roles.sources.values())
-        self._behind: set[TaskId] = set()
+    def counts(self) -> Counter[str]:
+        return Counter(commits=self.commits, txid=self.committed_txid, outages=self.outages)
 
-    def suspend(self) -> None:
-        """A task died."""
+    def set_active(self, active: bool) -> None:
+        self._is_active = active
+
+    def suspend(self, lost: Collection[TaskId]) -> None:
         self._is_connected = False
         self._abandon()
 
-    def resume(self) -> None:
+    def resume(self, locations: Mapping[TaskId, str]) -> None:
         self._is_connected = True
+        self._tell_all(Resume(locations))
+
+    def rebalance(self, graph: Graph) -> None:
+        self._set_roles(graph, graph.code[COORDINATOR.component].roles)
+
+    def send_barrier(self, barrier: Barrier) -> Collection[int]:
+        # Settled transactions leave nothing in any channel, so each task is told directly.
+        self._tell_all(barrier)
+        return ()
 
     def on_message(self, sender: TaskId, message: Message) -> None:
-        current = self._find(getattr(message, "transaction", None))
+        current = self._find(message.transaction) if isinstance(message, Report) else None
         if current is None:
             return
         match message:
@@ -257,7 +279,7 @@ class Transactions:
             self._abandon()
             self._back_off(COORDINATOR, f"{summary(error)}; trying again until it works")
             return self._paused_until
-        if self._time and not self.active:
+        if self._time and not self._is_active:
             self._time.pause()
         due = self._tend_open()
         if self._may_open():
@@ -268,6 +290,15 @@ class Transactions:
             for text in self.waiting():
                 self._host.publish(Notice(COORDINATOR, text))
         return due
+
+    def _set_roles(self, graph: Graph, roles: Roles) -> None:
+        self._graph, self._roles = graph, roles
+        self._readers = self._tasks_of(roles.sources.values())
+        self._behind: set[TaskId] = set()
+
+    def _tell_all(self, message: Message) -> None:
+        for task in self._graph.tasks:
+            self._transport.add(task, message)
 
     def _begin(self) -> None:
         self._abandon()
@@ -288,8 +319,7 @@ class Transactions:
     def _abandon(self) -> None:
         if self._in_flight:
             # The next attempt may be long in coming, and an open transaction would fill memory.
-            for task in self._graph.tasks:
-                self._transport.add(task, Abandon(self._in_flight[0].id.attempt))
+            self._tell_all(Abandon(self._in_flight[0].id.attempt))
         self._attempt = None
         self._in_flight.clear()
         self._ended.clear()
@@ -302,7 +332,7 @@ class Transactions:
     def _may_open(self) -> bool:
         in_flight = self._in_flight
         is_done = self.has_ended and not (self._has_work_left or self._roles.may_revive)
-        if not self.active or not self._readers or is_done:
+        if not self._is_active or not self._readers or is_done:
             return False
         if in_flight and not in_flight[-1].is_sealing:
             return False
@@ -354,28 +384,28 @@ class Transactions:
             return NEVER
         current, now = self._in_flight[-1], self._host.now()
         next_due = (
-            self._ask_due_sources(current) if self.active and not current.is_replay else NEVER
+            self._ask_due_sources(current) if self._is_active and not current.is_replay else NEVER
         )
         if current.owed:
             return NEVER
         if self._is_one_transaction and not (self.has_ended or current.is_replay):
-            if not self.active:
+            if not self._is_active:
                 # A part of the input would give a wrong answer, so it is read again later.
                 self._abandon()
                 return now
             return next_due
-        if self._owes_answer and self.active:
+        if self._owes_answer and self._is_active:
             current.is_due, current.filling_since = True, min(current.filling_since, now)
         next_timer_at = self._heed_next_timers(current)
         seal_at = current.filling_since + min(
             max(_COMMITS_LONG * self._commit_s, _USUAL_S), _LONGEST_S
         )
-        if current.asked and current.is_empty and self.active:
+        if current.asked and current.is_empty and self._is_active:
             # They had nothing, and will be asked for the same txid again.
             self._due_at |= {name: max(self._due_at[name], now + _IDLE_S) for name in current.asked}
             current.asked.clear()
             return min(self._ask_due_sources(current), next_timer_at)
-        if current.is_full or current.is_replay or current.asked or not self.active:
+        if current.is_full or current.is_replay or current.asked or not self._is_active:
             seal_at = now
         elif not current.is_empty and not self._behind and len(self._in_flight) == 1:
             seal_at = self._sealed_at + _SHORTEST_S * self._host.patience
@@ -388,7 +418,7 @@ class Transactions:
 
     def _heed_next_timers(self, current: _InFlight) -> float:
         """They are set by each commit, so they are known only when none is under way."""
-        if not (self._time and self.active and current.is_empty and len(self._in_flight) == 1):
+        if not (self._time and self._is_active and current.is_empty and len(self._in_flight) == 1):
             return NEVER
         now = self._host.now()
         if wait_s := self._time.wait_s(self._host.wall_time(), self._ended_sources()):
@@ -447,7 +477,7 @@ class Transactions:
         if logged and logged.snapshot and _row_counts(logged.ranges) == _row_counts(sealed.ranges):
             return logged.snapshot
         # A replay with other rows than before may not have come as far, nor may those after it.
-        # Theirs stay in the log, so this moment must be later than all of them: see `replays`.
+        # Theirs stay in the log, so this snapshot must be later than all of them: see `replays`.
         outdated = [
             each.snapshot.now for each in (logged, *self._replays) if each and each.snapshot
         ]

@@ -40,9 +40,10 @@ class Recovered:
     time: TimeRecord = field(default_factory=TimeRecord)
 
     def replays(self) -> Iterator[Logged]:
-        """Those logged, less each moment that is older than one before it.
+        """Those logged, without the snapshots that are stale.
 
-        That one was decided anew, for other rows than this one's watermark was based on.
+        A snapshot is stale if an earlier transaction has a newer one. That transaction was replayed
+        with other rows, so this one's watermark no longer follows from it.
         """
         latest = self.time.snapshot.now
         for each in self.logged:

@@ -110,10 +110,16 @@ class Open(Message):
 
 
 @dataclass(slots=True)
-class Reading(Message):
-    """How a source task is getting on with the open transaction."""
+class Report(Message):
+    """From a task, about one transaction."""
 
     transaction: Transaction
+
+
+@dataclass(slots=True)
+class Reading(Report):
+    """How a source task is getting on with the open transaction."""
+
     has_rows: bool
     #: More input is waiting.
     behind: bool
@@ -124,19 +130,16 @@ class Reading(Message):
 
 
 @dataclass(slots=True)
-class Times(Message):
+class Times(Report):
     """Where these partitions stand in event time, with the rows read so far."""
 
-    transaction: Transaction
     source: str
     partitions: Mapping[str, PartitionTime]
 
 
 @dataclass(slots=True)
-class Full(Message):
+class Full(Report):
     """The open transaction should take no more."""
-
-    transaction: Transaction
 
 
 @dataclass(slots=True)
@@ -145,17 +148,15 @@ class Seal(Message):
 
 
 @dataclass(slots=True)
-class Sealed(Message):
-    transaction: Transaction
+class Sealed(Report):
     ranges: Ranges
     behind: bool
 
 
 @dataclass(slots=True)
-class Prepared(Message):
+class Prepared(Report):
     """This task has done all that can be done before the commit."""
 
-    transaction: Transaction
     held_bytes: int
 
 
@@ -169,10 +170,9 @@ class Commit(Message):
 
 
 @dataclass(slots=True)
-class Saved(Message):
+class Saved(Report):
     """A step has written the blocks for its part of a commit."""
 
-    transaction: Transaction
     #: What publishes them, to be written in one piece with the commit.
     changes: list[Change]
     #: When it next has work to do, by a source's event time or by `PROCESSING`.
@@ -180,10 +180,8 @@ class Saved(Message):
 
 
 @dataclass(slots=True)
-class Written(Message):
+class Written(Report):
     """This task has written its state, and finished all that follows from that."""
-
-    transaction: Transaction
 
 
 @dataclass(slots=True)
@@ -195,16 +193,14 @@ class Committed(Message):
 
 
 @dataclass(slots=True)
-class DeadLetters(Message):
-    transaction: Transaction
+class DeadLetters(Report):
     step: str
     payload: pa.Buffer
 
 
 @dataclass(slots=True)
-class Retry(Message):
+class Retry(Report):
     """This attempt cannot succeed. With an `error`, only so many more may be made."""
 
-    transaction: Transaction
     reason: str
     error: TopologyError | None

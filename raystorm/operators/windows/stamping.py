@@ -10,6 +10,7 @@ from raystorm.data import batches
 from raystorm.data.batches import Mask
 from raystorm.data.schema import Schema
 from raystorm.engine.messages import Message
+from raystorm.engine.transactions.partition_clocks import PartitionClocks
 from raystorm.engine.transactions.protocol import (
     EARLIEST,
     DeadLetters,
@@ -23,7 +24,6 @@ from raystorm.engine.user_code import dead_letters
 from raystorm.engine.user_code.failures import describe_rows
 from raystorm.errors import TopologyError
 from raystorm.operators.base import RowError, Step, StepContext, visible
-from raystorm.operators.partition_clocks import PartitionClocks
 from raystorm.operators.scopes import Scope
 from raystorm.operators.source import Read
 from raystorm.operators.windows.kinds import TIME_LIMIT

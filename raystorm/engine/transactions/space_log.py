@@ -1,4 +1,4 @@
-"""What a Trident topology's coordinator runs: the engine's transactions, logged in the space."""
+"""The log of transactions as the space keeps it, and what a coordinator needs to open it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

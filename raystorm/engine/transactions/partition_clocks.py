@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from raystorm.engine.host import NEVER
 from raystorm.engine.transactions.protocol import PartitionTime
-from raystorm.operators.batch_spout import BatchSpout
-from raystorm.topology.sources import Source
 
 
 class PartitionClocks:
@@ -16,13 +13,11 @@ class PartitionClocks:
         self,
         names: Iterable[str],
         committed: Mapping[str, PartitionTime],
-        source: Source | BatchSpout,
+        place_of: Callable[[str], tuple[str, int]],
         idle_s: float,
         now: Callable[[], float],
     ) -> None:
-        self._committed, self._place_of, self._now = committed, source.place_of, now
-        # One that will end can be waited for.
-        self._idle_s = NEVER if isinstance(source, Source) and source.bounded else idle_s
+        self._committed, self._place_of, self._idle_s, self._now = committed, place_of, idle_s, now
         #: For each partition, since when a filter has dropped its rows before their time was read.
         self._filtered_since: dict[str, float] = {}
         self._times: dict[str, PartitionTime] = {}

@@ -1,25 +1,49 @@
 """Keeps the coordinator informed about a task's sources, in as few messages as will do."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Message
 from raystorm.engine.operator import TaskContext
+from raystorm.engine.transactions.partition_clocks import PartitionClocks
 from raystorm.engine.transactions.protocol import (
     Abandon,
     Begin,
     Full,
     Open,
+    Range,
     Reading,
     Seal,
     Sealed,
     Times,
     Transaction,
 )
-from raystorm.operators.source import Read
 
 # A short burst is not worth reporting until it is over.
 _BURST_S = 0.05
+
+
+class Read(Protocol):
+    """One source's reading into the open transaction."""
+
+    ranges: dict[str, Range]
+    clocks: PartitionClocks | None
+    #: How many reads that the coordinator asked for are still under way.
+    jobs: int
+    has_ended: bool
+
+    @property
+    def is_behind(self) -> bool: ...
+
+    @property
+    def is_full(self) -> bool: ...
+
+    def seal(self) -> dict[str, Range]:
+        """Read no more into the transaction, and say what it has."""
+
+    def finish(self, transaction: Transaction, /) -> None:
+        """Tell the steps after it that the transaction has no more rows."""
 
 
 class SourceReports:
@@ -90,4 +114,4 @@ class SourceReports:
         ranges = {name: found for name, read in self._reads.items() if (found := read.seal())}
         self._task.tell_coordinator(Sealed(transaction, ranges, self._said_behind))
         for read in self._reads.values():
-            read.context.done(transaction)
+            read.finish(transaction)
