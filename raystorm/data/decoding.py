@@ -15,7 +15,6 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from raystorm.data import json_parser
@@ -31,7 +30,6 @@ from raystorm.errors import EmitError, InputError
 _BLOCK_BYTES = 1 << 20
 #: So many lines of a block show how its fields are written.
 _SAMPLE_LINES = 8
-_FILLED_LINE = re.compile(rb"^[ \t\r]*[^ \t\r\n]", re.MULTILINE)
 _types = pa.types
 
 
@@ -78,7 +76,7 @@ class JsonLines:
             if batch := self._by_column(block):
                 lines = len(batch)
             else:
-                lines, rows = _lines_and_rows(block)
+                lines, rows = json_parser.lines_and_rows(block)
                 batch = self._by_block(block, rows) or self._by_line(block, first_line)
             yield batch
             start, first_line = stop, first_line + lines
@@ -189,15 +187,6 @@ def _null_of(name: str) -> re.Pattern[bytes]:
     return re.compile(
         rb'%b"\s*:\s*null' % (name.encode() if name.isascii() and name.isidentifier() else b"")
     )
-
-
-def _lines_and_rows(block: bytes) -> tuple[int, int]:
-    octets = np.frombuffer(block, np.uint8)
-    breaks = octets[:-1] == ord("\n")
-    lines = int(np.count_nonzero(breaks)) + 1
-    breaks &= octets[1:] != ord("{")
-    is_tidy = octets[0] == ord("{") and not breaks.any()
-    return lines, lines if is_tidy else len(_FILLED_LINE.findall(block))
 
 
 def _object_on(line: bytes, number: int) -> Mapping[str, Any]:

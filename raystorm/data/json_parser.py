@@ -7,18 +7,23 @@ a case in `tests/data/test_decoding.py`.
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import arro3.io
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from raystorm.data.conversion import EXACT_FLOATS
 
-#: Enough for most blocks, whose columns then need not be joined.
-_BATCH_ROWS = 1 << 14
+#: The work for so many rows stays in the processor's cache.
+_BATCH_ROWS = 2048
 #: The parser recurses to word an error, and overflows an 8 MiB stack at about 100,000 levels.
 _MAX_BRACKETS = 1 << 15
+#: Larger temporaries are mapped afresh each time, which costs several times as much as the scan.
+_SCAN_BYTES = 96 << 10
+_FILLED_LINE = re.compile(rb"^[ \t\r]*[^ \t\r\n]", re.MULTILINE)
 _SURROGATES = re.compile(
     rb"\\(?:\\|(u[dD][89abAB]H{2}\\u[dD][c-fC-F]H{2})|u[dD][89a-fA-F]H{2}())".replace(
         b"H", b"[0-9a-fA-F]"
@@ -32,7 +37,8 @@ def parse(block: bytes, schema: pa.Schema) -> pa.Table | None:
     if b"\0" in block or (b"\\" in block and b"\\u0000" in block):
         return None
     # The two opening brackets differ in one bit.
-    if np.count_nonzero(np.frombuffer(block, np.uint8) | 0x20 == ord("{")) > _MAX_BRACKETS:
+    brackets = sum(np.count_nonzero(piece | 0x20 == ord("{")) for piece in _pieces(block))
+    if brackets > _MAX_BRACKETS:
         return _parse_in_halves(block, schema)
     try:
         return pa.table(arro3.io.read_json(block, schema, batch_size=_BATCH_ROWS))
@@ -46,6 +52,23 @@ def _parse_in_halves(block: bytes, schema: pa.Schema) -> pa.Table | None:
         return None
     halves = [parse(half, schema) for half in (block[:cut], block[cut:])]
     return None if any(half is None for half in halves) else pa.concat_tables(halves)
+
+
+def lines_and_rows(block: bytes) -> tuple[int, int]:
+    """How many lines it has, and how many of them are not blank."""
+    lines = tidy = 0
+    view = memoryview(block)
+    for piece, following in zip(_pieces(view[:-1]), _pieces(view[1:]), strict=True):
+        breaks = piece == ord("\n")
+        lines += int(np.count_nonzero(breaks))
+        tidy += int(np.count_nonzero(breaks & (following == ord("{"))))
+    is_tidy = tidy == lines and block.startswith(b"{")
+    return lines + 1, lines + 1 if is_tidy else len(_FILLED_LINE.findall(block))
+
+
+def _pieces(data: bytes | memoryview) -> Iterator[npt.NDArray[np.uint8]]:
+    octets = np.frombuffer(data, np.uint8)
+    return (octets[start : start + _SCAN_BYTES] for start in range(0, len(octets), _SCAN_BYTES))
 
 
 def number_type(kind: pa.DataType, sample: list[Any]) -> pa.DataType:
