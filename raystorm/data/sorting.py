@@ -17,8 +17,10 @@ def ordering(values: Indices) -> Indices:
     packed |= np.arange(len(values), dtype=np.uint64)
     packed.sort()
     order = packed.view(np.int64) & (1 << row_bits) - 1
-    # What is nearly in order takes a stable sort only one pass.
-    return order[np.argsort(values[order], kind="stable")] if lost_bits else order
+    if lost_bits and ((ordered := values.take(order))[1:] < ordered[:-1]).any():
+        # What is nearly in order takes a stable sort only one pass.
+        return order[np.argsort(ordered, kind="stable")]
+    return order
 
 
 def changes(values: Indices) -> Mask:

@@ -49,7 +49,7 @@ NO_HASHES: Hashes = np.zeros(0, np.uint64)
 
 # A run is merged with the newer ones once they are this many times its size. A row is then written
 # again for each eightfold growth. The oldest run waits less, which bounds the disk that is wasted.
-_RATIO, _OLDEST_RATIO = 7, 2
+_RATIO, _OLDEST_RATIO = 7, 3
 # For each byte written, every merge under way reads this many.
 _PACE = 3
 # With more than these shares of rows dead, all runs are merged: at that pace, or at once.
