@@ -67,6 +67,9 @@ def status(name: str, as_json: bool, address: str | None) -> None:
             for component, each in described["components"].items()
         ],
     )
+    if described["steps"]:
+        _say("")
+        print_table(["step", "in", "out", "errors", "dead letters", "busy"], _steps(described))
     _say("\n".join(["", *_progress(described), *_troubles(described)]))
 
 
@@ -96,6 +99,18 @@ def _show(entry: LogEntry, as_json: bool) -> None:
     _say("\n".join(f"{start} {line}" for line in entry.text.removesuffix("\n").split("\n")))
 
 
+def _steps(described: Description) -> list[tuple[str | int, ...]]:
+    """`busy` is a step's share of the time that all of them have worked."""
+    all_s = sum(step["busy_s"] for step in described["steps"].values()) or 1
+    return [
+        (
+            *(name, step["read"] + step["executed"], step["emitted"], step["errors"]),
+            *(step["dead_letters"], f"{step['busy_s'] / all_s:.0%}"),
+        )
+        for name, step in described["steps"].items()
+    ]
+
+
 def _progress(described: Description) -> Iterator[str]:
     if (commits := described["commits"]) and commits["time"]:
         age = _ago(described, commits["time"])
@@ -120,7 +135,8 @@ def _troubles(described: Description) -> Iterator[str]:
             elif task["state"] == "starting":
                 yield f"{name} is starting."
             if (raised := task["last_traceback"]) and not described["error"]:
-                yield f"{name} last raised {_ago(described, raised['time'])} ago:\n{raised['text']}"
+                age = _ago(described, raised["time"])
+                yield f"{raised['step']}[{task['index']}] last raised {age} ago:\n{raised['text']}"
     if described["error"]:
         yield f"It failed: {described['error']}"
 

@@ -8,10 +8,12 @@ import io
 import logging
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TextIO
 
+from raystorm.engine.user_code.current_step import CURRENT_STEP
 from raystorm.topology.graph import TaskId
 
 _MAX_BUFFERED_CHARS = 1 << 20
@@ -30,18 +32,29 @@ class Console:
         self._task = task
         self._ship = ship
         self._lock = threading.RLock()
-        self._texts: dict[bool, list[str]] = {False: [], True: []}
+        self._texts: dict[tuple[TaskId, bool], list[str]] = defaultdict(list)
         self._chars = 0
 
     def install(self, log_level: int) -> None:
         sys.stdout = _Stream(self, sys.stdout, to_stderr=False)
         sys.stderr = _Stream(self, sys.stderr, to_stderr=True)
-        line = f"%(levelname)s {str(self._task).replace('%', '%%')} %(name)s: %(message)s"
-        logging.basicConfig(level=log_level, format=line, stream=sys.stderr, force=True)
+        handler = logging.StreamHandler(sys.stderr)
+        handler.addFilter(self._add_speaker)
+        line = "%(levelname)s %(speaker)s %(name)s: %(message)s"
+        logging.basicConfig(level=log_level, format=line, handlers=[handler], force=True)
+
+    @property
+    def speaker(self) -> TaskId:
+        """The task, under the name of the step that the calling code belongs to."""
+        return TaskId(CURRENT_STEP.get() or self._task.component, self._task.number)
+
+    def _add_speaker(self, record: logging.LogRecord) -> bool:
+        record.speaker = self.speaker
+        return True
 
     def write(self, text: str, *, to_stderr: bool) -> None:
         with self._lock:
-            self._texts[to_stderr].append(text)
+            self._texts[self.speaker, to_stderr].append(text)
             self._chars += len(text)
             if self._chars > _MAX_BUFFERED_CHARS:
                 self.flush(wait=True)
@@ -52,14 +65,14 @@ class Console:
             return
         with self._lock:
             printed = []
-            for to_stderr, texts in self._texts.items():
+            for (speaker, to_stderr), texts in self._texts.items():
                 text = "".join(texts)
                 end = text.rfind("\n") + 1
                 if partial_lines or len(text) - end > _MAX_BUFFERED_CHARS // 4:
                     end = len(text)
                 texts[:] = [text[end:]]
                 if end:
-                    printed.append(Printed(self._task, to_stderr, text[:end]))
+                    printed.append(Printed(speaker, to_stderr, text[:end]))
             self._chars -= sum(len(part.text) for part in printed)
             if printed:
                 self._ship(printed, wait)

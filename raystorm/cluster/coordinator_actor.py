@@ -133,8 +133,8 @@ class CoordinatorActor:
         for part in printed:
             self._host.log(part.task, "stderr" if part.to_stderr else "stdout", part.text)
 
-    def note_traceback(self, task: TaskId, text: str) -> None:
-        self._tracebacks[task] = {"time": time.time(), "text": text}
+    def note_traceback(self, task: TaskId, step: str, text: str) -> None:
+        self._tracebacks[task] = {"time": time.time(), "step": step, "text": text}
 
     @in_group("loop")
     def run(self, job_spec: JobSpec, history: list[LogEntry], run_id: str) -> None:

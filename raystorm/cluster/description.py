@@ -84,6 +84,11 @@ def of_engine(
         "rebalancing": coordinator.is_rebalancing,
         "space": graph.space.location,
         "components": {name: of_component(each) for name, each in graph.components.items()},
+        "steps": {
+            step: {"component": name, **_figures(task_table.step_counts[step])}
+            for name, component in graph.components.items()
+            for step in component.steps
+        },
         "edges": [_of_edge(edge) for edge in graph.edges if edge.target != COORDINATOR.component],
         "functions": {name: list(each.arguments.names) for name, each in graph.functions.items()},
         "commits": commits,
@@ -137,7 +142,7 @@ def _figures(counts: Counter[str]) -> Description:
 
 def _of_edge(edge: Edge) -> Description:
     kind = type(edge.grouping)
-    is_local = getattr(edge.grouping, "prefer_local", False)
+    is_local = isinstance(edge.grouping, groupings.Shuffle) and edge.grouping.prefer_local
     return {
         "source": edge.source,
         "stream": edge.stream,

@@ -50,10 +50,11 @@ class _TaskHost(RayHost):
         self._task, self._coordinator = task, coordinator
         self.console = Console(task, self._ship)
         self.crash_files = CrashFiles()
-        self._last_error: BaseException | None = None
+        #: By the step, or else the component, that raised it.
+        self._last_errors: dict[str, BaseException] = {}
 
     def saw_error(self, error: BaseException, *, is_expected: bool = False) -> None:
-        self._last_error = error
+        self._last_errors[self.console.speaker.component] = error
 
     def note_call(self, note: CallNote | None) -> None:
         self.crash_files.note_call(note)
@@ -75,10 +76,10 @@ class _TaskHost(RayHost):
         super().send(handle, envelope)
 
     def _report_error(self) -> None:
-        error, self._last_error = self._last_error, None
-        if error is not None:
+        errors, self._last_errors = self._last_errors, {}
+        for step, error in errors.items():
             text = user_traceback(error)[-_TRACEBACK_CHARS:]
-            self._coordinator.note_traceback.remote(self._task, text)
+            self._coordinator.note_traceback.remote(self._task, step, text)
 
     def _ship(self, printed: list[Printed], wait: bool) -> None:
         call = self._coordinator.show.remote(printed)

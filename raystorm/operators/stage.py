@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from raystorm.engine.sources.reader_thread import BLOCKED_S
 from raystorm.engine.transactions.participant import Participant
 from raystorm.engine.transactions.protocol import Abandon, Begin, Commit, TimeSnapshot, Transaction
 from raystorm.engine.transactions.source_reports import SourceReports
+from raystorm.engine.user_code.current_step import CURRENT_STEP
 from raystorm.engine.user_code.failures import fatal_error, summary, user_traceback
 from raystorm.errors import InputError, TopologyError, TransientError
 from raystorm.operators.apply import Apply
@@ -110,7 +112,12 @@ class Stage(Operator):
         reads = {p.name: p.step for p in code.steps if isinstance(p.step, Read)}
         self._reads = list(reads.values())
         self._sources = SourceReports(task, reads)
-        self._contexts = {name: task.for_step(name) for name in self._placed}
+        self._contexts = {name: task.for_step(name) for name in task.component.steps}
+        for placed in code.steps:
+            if isinstance(placed.step, Exchange):
+                # Its time is that of the repartition, which counts the rows itself.
+                receiver = self._contexts[placed.step.receiver]
+                self._contexts[placed.name] = replace(receiver, counts=Counter())
         #: The step that is being charged for the task's time, and since when.
         self._running: str | None = None
         self._running_since = 0.0
@@ -118,9 +125,8 @@ class Stage(Operator):
     def start(self) -> None:
         for name, placed in self._placed.items():
             task = self._contexts[name]
-            placed.step.open(
-                StepContext(name, task, task.context, self, placed.inputs, placed.schema)
-            )
+            context = StepContext(name, task, task.context, self, placed.inputs, placed.schema)
+            self._timed(name, partial(placed.step.open, context))
 
     @property
     def is_behind(self) -> bool:
@@ -259,7 +265,7 @@ class Stage(Operator):
         )
         fatal = None
         if not isinstance(error, outages):
-            self._task.host.saw_error(error)
+            self._timed(step, partial(self._task.host.saw_error, error))
             fatal = fatal_error(f"step {step!r} kept failing:", step, error, row)
         self._contexts[step].counts["errors" if fatal else "outages"] += 1
         self._participant.fail(scope, f"{step!r} raised {summary(error)}", fatal)
@@ -317,6 +323,7 @@ class Stage(Operator):
         if before is not None:
             self._contexts[before].seconds["busy_s"] += now - self._running_since
         self._running, self._running_since = name, now
+        CURRENT_STEP.set(name)
         return before
 
     def _note_errors(self, scope: Scope, errors: Mapping[int, str | None]) -> None:

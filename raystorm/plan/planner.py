@@ -62,7 +62,8 @@ def plan(
         names = tuple(name for name in nodes if stage_of[name] == stage)
         streams = {edge.stream: edge.schema for edge in edges if edge.source == stage}
         entrances = {channel: name for channel, name in enumerate(moving) if name in names}
-        components[stage] = Component(stage, options[stage], streams, steps=names)
+        steps = tuple(name for name in names if not isinstance(nodes[name].step, Exchange))
+        components[stage] = Component(stage, options[stage], streams, steps=steps)
         code[stage] = StageCode(tuple(placed[name] for name in names), entrances)
     return Plan(components, tuple(edges), code, stage_of)
 

@@ -132,3 +132,28 @@ def test_live_queries_beside_a_blocked_source(tmp_path, eventually):
         assert elsewhere.status is rs.Status.RUNNING
     with pytest.raises(rs.CallError, match="stopped"):
         running.call("words", "cat")
+
+
+def test_status_and_logs_speak_of_steps_whose_totals_survive_a_rebalance(tmp_path):
+    def parse(row):
+        if row.n == 3:
+            print("three")
+        return row.n
+
+    def check(row):
+        if row.n == 5:
+            raise ValueError("five")
+
+    app = trident.Topology("steps", parallelism=2)
+    parsed = app.stream({"n": range(100)}, name="in").map(parse, emits={"n": int})
+    parsed.partition_by("n").peek(check, on_error="dead_letter")
+    with rs.run(app, space=tmp_path) as running:
+        running.wait()
+        tasks = running.describe()["components"]["in"]["tasks"]
+        assert {t["last_traceback"]["step"] for t in tasks if t["last_traceback"]} == {"check"}
+        running.rebalance(check=1)
+        steps = running.describe()["steps"]
+        [printed] = [entry for entry in running.logs() if entry.channel == "stdout"]
+    assert (steps["parse"]["executed"], steps["check"]["emitted"]) == (100, 99)
+    assert (steps["parse"]["errors"], steps["check"]["dead_letters"]) == (0, 1)
+    assert printed.task.startswith("parse[")

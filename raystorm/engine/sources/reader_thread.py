@@ -9,6 +9,7 @@ from typing import Any
 from raystorm.engine.host import NEVER
 from raystorm.engine.operator import TaskContext
 from raystorm.engine.sources.read_ahead import ReadAhead
+from raystorm.engine.user_code.current_step import CURRENT_STEP
 from raystorm.engine.user_code.failures import fatal_error
 from raystorm.errors import TopologyError
 from raystorm.topology.sources import Position
@@ -93,13 +94,14 @@ class ReaderThread:
 
     def _work(self) -> float:
         host, had_callbacks = self._task.host, self.has_callbacks
+        CURRENT_STEP.set(self._task.context.component)
         due = NEVER
         try:
             if not self._fatal:
                 self.run_callbacks()
                 due = self._turn()
         except Exception as error:
-            name = self._task.task_id.component
+            name = self._task.context.component
             self._fatal = fatal_error(f"spout {name!r} raised", name, error)
         if had_callbacks or due == NEVER:
             host.wake()

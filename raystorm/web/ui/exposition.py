@@ -41,6 +41,8 @@ _FIGURES = {
     "pending": _Kind("pending_rows", "gauge", "A spout's rows that are not yet acked."),
     "metrics": _Kind("custom", "counter", "Counters added to with context.count.", "name"),
 }
+#: Those that are also given for each step of a Trident stage.
+_OF_STEPS = "read", "executed", "emitted", "dead_letters", "errors", "outages", "busy_s", "metrics"
 _COMMITS = {
     "count": _Kind("commits", "counter", "Transactions committed."),
     "complete_s": _Kind("commit_seconds", "counter", "Time from first row to commit, over all."),
@@ -89,6 +91,10 @@ class _Metrics:
         for name, component in view["components"].items():
             self._add(_BOTTLENECK, labels | {"component": name}, name == bottleneck)
             self._add_component(labels | {"component": name}, component)
+        for name, step in view["steps"].items():
+            for key in _OF_STEPS:
+                kind = _FIGURES[key]._replace(name=f"step_{_FIGURES[key].name}")
+                self._add(kind, labels | {"step": name}, step[key])
 
     def _add_component(self, labels: dict[str, str], component: Description) -> None:
         self._add(_TASKS, labels, len(component["tasks"]))
