@@ -1,8 +1,8 @@
 """Functions of the user's own that keep a value and timers for each key, and the calls of them.
 
 A call that raises is undone and made again where it stands. To undo a change in place, the value is
-saved before each call. That is left out for a large value, until a call on one has failed: then the
-transaction is replayed, once, and from there on the step is *strict* and saves every value.
+saved before the call, as far as `Saver`'s budget goes. If a call fails on a value that was not
+saved, the transaction is replayed, once. That replay is *strict*: it saves and checks every value.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raystorm.data.codecs import Codec, Pickled
+from raystorm.data.codecs import Codec
 from raystorm.data.inlining import compiled
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.engine.operator import Input
@@ -31,14 +31,11 @@ from raystorm.operators.windows.undo import IMMUTABLE, Saver
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.context import Context
 
-# To save a value above this size before every call would cost far more than the calls.
-_LARGE_VALUE_BYTES = 2048
-
 
 class KeyState:
     """What a keyed function has for one key. It is committed with the source positions."""
 
-    __slots__ = ("_expiry", "_is_frozen", "_is_large", "_now", "_timers", "key", "value")
+    __slots__ = ("_expiry", "_is_frozen", "_now", "_timers", "key", "value")
 
     def __init__(self, key: Any, value: Any, timers: dict[str, int], expiry: int) -> None:
         #: A key of several fields is a tuple.
@@ -47,7 +44,7 @@ class KeyState:
         self.value = value
         self._timers, self._expiry = timers, expiry
         self._now = 0
-        self._is_frozen = self._is_large = False
+        self._is_frozen = False
 
     @property
     def time(self) -> float:
@@ -114,15 +111,13 @@ class KeyedCalls:
         expire: int | None,
     ) -> None:
         self.runner = runner
-        #: Whether every value is saved before each call, and checked after it.
-        self.is_strict = runner.options.on_error == "dead_letter"
+        self._is_strict = False
+        self._strict_txid: int | None = None
         self._function, self._emits, self._value, self._expire = function, emits, value, expire
         self._outlets = Outlets(runner.name, {DEFAULT_STREAM: emits})
         self._process = function.process
         self._is_valid = compiled(f"lambda value: {value.passes('value')}")
-        # Any object will do, short of one that cannot be pickled.
-        self._has_type = not isinstance(value, Pickled)
-        self._saver = Saver()
+        self._saver = Saver(runner.task.host.now)
         self._emitted: list[Any] = []
         self._index = 0
 
@@ -132,7 +127,8 @@ class KeyedCalls:
         """What the function emits for these rows, each with its time and its key's state."""
         runner, process, expire = self.runner, self._process, self._expire
         watched, tracer = Watched(given.row, lambda: self._index), runner.tracer_for(given)
-        self._emitted, rows = [], given.schema.rows(given.batch)
+        rows = given.schema.rows(given.batch)
+        self._begin()
         try:
             runner.watchdog.watched = watched
             for index, (row, time, state) in enumerate(zip(rows, times, states, strict=True)):
@@ -156,11 +152,20 @@ class KeyedCalls:
 
     def advance(self, states: Iterable[KeyState], time: int, *, is_closing: bool) -> pa.RecordBatch:
         """What the timers emit that are due by then."""
-        self._emitted = []
+        self._begin()
         for state in states:
             if state._timers or state._expiry <= time:
                 self._catch_up(state, time, is_closing)
         return self._emits.packed_to_batch(self._emitted)
+
+    def expect_replay(self) -> None:
+        """Have the replay of this transaction be strict, so that it finds the call at fault."""
+        self._strict_txid = self.runner.task.context.txid
+
+    def _begin(self) -> None:
+        is_replay = self._strict_txid == self.runner.task.context.txid
+        self._is_strict = is_replay or self.runner.options.on_error == "dead_letter"
+        self._emitted = []
 
     def _catch_up(self, state: KeyState, time: int, is_closing: bool) -> None:
         """Fire the timers that are due, and let the value expire, each in its turn."""
@@ -213,7 +218,7 @@ class KeyedCalls:
 
     def _retry(self, error: Exception, again: Again, subject: str, tries: int) -> Exception | None:
         if isinstance(error, _CannotUndoError) and isinstance(error.__cause__, Exception):
-            self.is_strict = True
+            self.expect_replay()
             raise RowError(error.__cause__, subject)
         return self.runner.attempts(tries).repeat(error, again)
 
@@ -224,22 +229,21 @@ class KeyedCalls:
         """One call, which leaves nothing behind if it raises."""
         before, saved, emitted = state.value, None, self._emitted
         can_undo = type(before) in IMMUTABLE
-        if not can_undo and (self.is_strict or not state._is_large):
+        if not can_undo and (self._is_strict or self._saver.has_budget()):
             saved, can_undo = self._save(before), True
-            state._is_large = len(saved) > _LARGE_VALUE_BYTES
         timers, count = state._timers.copy() if state._timers else None, len(emitted)
         try:
             result = method(argument, state)
             if result is not None:
                 for row in self._outlets.items_of(result):
                     emitted.append(self._emits.pack(row, check_all=True))
-            if can_undo and (self._has_type or self.is_strict) and not self._is_valid(state.value):
+            if self._is_strict and not self._is_valid(state.value):
                 self._value.check(state.value)
         except Exception as error:
             if not can_undo:
                 raise _CannotUndoError from error
             state.value = before if saved is None else self._saver.restore(saved)
-            state._timers, state._is_large = timers or {}, False
+            state._timers = timers or {}
             del emitted[count:]
             raise
 

@@ -98,7 +98,7 @@ class Process(Keyed):
         try:
             columns = self._stored_columns().rows_to_batch(packed)
         except EmitError:
-            self._calls.is_strict = True  # so that the replay finds the call that made the value
+            self._calls.expect_replay()
             raise
         dues = [min([state._expiry, *state._timers.values()]) for state in states]
         named = dict(zip(columns.schema.names, columns.columns, strict=True))

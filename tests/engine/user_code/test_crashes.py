@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import resource
 import sys
 
@@ -13,6 +14,13 @@ from raystorm.testing import Simulation
 
 N = {"n": int}
 ROWS, BAD = 600, 417
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_abandoned_calls():
+    """asyncio logs each call that a crash cut off. Let it do so while the log is captured."""
+    yield
+    gc.collect()
 
 
 def in_rows(row):

@@ -20,7 +20,7 @@ def run(function, **options):
         return [row.seen for row in simulation.output(result)], len(earlier)
 
 
-@pytest.mark.parametrize(("padding", "upstream_calls"), [(0, 4), (5000, 8)])
+@pytest.mark.parametrize(("padding", "upstream_calls"), [(0, 4), (5_000_000, 8)])
 def test_a_change_in_place_is_undone(padding, upstream_calls):
     @dataclass
     class Seen:
@@ -49,6 +49,14 @@ def test_a_bad_row_stops_the_topology_after_its_own_tries():
     with pytest.raises(rs.TopologyError, match=r"(?s)'divide' gave up on a row after 5.*n=2"):
         run(divide)
     assert calls == [0, 1, 2, 2, 2, 2, 2]
+
+
+def test_the_row_that_leaves_a_value_of_the_wrong_type_is_named():
+    def spoil(row, state):
+        state.value = [*(state.value or []), "text" if row.n == 1 else row.n]
+
+    with pytest.raises(rs.TopologyError, match=r"(?s)'spoil' gave up on a row.*n=1"):
+        run(spoil, keeps=list[int])
 
 
 def test_a_timer_is_tried_again_too():
