@@ -76,8 +76,9 @@ class Stopwatch:
     def read(self, lap: Lap) -> Work:
         now = self._tally()
         emitted = {route: now[route] - was for route, was in lap.emitted.items() if route in now}
-        # A short wait for a core says nothing about the rows. A long one still lengthens queues.
-        waited_s = min(self._runnable_s() - lap.runnable_s, _HICCUP_S)
+        # A wait for a core says nothing about the rows, but a long one does lengthen queues.
+        waited_s = self._runnable_s() - lap.runnable_s
+        waited_s -= max(waited_s - _HICCUP_S, 0.0) / _MAX_DOUBT
         return Work(max(self._now() - self._paused_s - lap.started - waited_s, 0.0), emitted)
 
 
