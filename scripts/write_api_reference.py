@@ -23,6 +23,9 @@ MODULES = (
 OTHERS = (
     "raystorm.connectors.rabbitmq.RabbitSpout",
     "raystorm.connectors.redis_stream.RedisStream",
+    "raystorm.expressions.namespaces.TextMethods",
+    "raystorm.expressions.namespaces.TimeMethods",
+    "raystorm.expressions.namespaces.ListMethods",
     "raystorm.space.stream.Stream",
     "raystorm.space.table.Table",
     "raystorm.state.committed.CommittedState",

@@ -30,8 +30,15 @@ CONFIGURATION = {
 DIGEST = "SELECT COUNT(*), SUM(n), SUM(n * n), SUM(n * CHAR_LENGTH(word)) FROM ({})"
 
 
-def report_totals(query, *, columns, file_format):
-    """The query reads the table `input`, and gives a total `n` for each string `word`."""
+def files(folder):
+    return {"connector": "filesystem", "path": Path(folder).as_uri()}
+
+
+def report_totals(query, *, columns, file_format, connector=files):
+    """The query reads the table `input`, and gives a total `n` for each string `word`.
+
+    `connector(place)` gives the table's options.
+    """
     os.environ.update(PYFLINK_CLIENT_EXECUTABLE=sys.executable, JVM_ARGS="-Xmx6g")
     configuration, settings = Configuration(), exchange.settings()
     for key, value in CONFIGURATION.items():
@@ -41,10 +48,9 @@ def report_totals(query, *, columns, file_format):
 
     def submit(folder):
         tables.execute_sql("DROP TABLE IF EXISTS input")
-        tables.execute_sql(
-            f"CREATE TABLE input ({columns}) WITH ('connector' = 'filesystem', "
-            f"'format' = '{file_format}', 'path' = '{Path(folder).as_uri()}')"
-        )
+        options = connector(folder) | {"format": file_format}
+        listed = ", ".join(f"'{key}' = '{value}'" for key, value in options.items())
+        tables.execute_sql(f"CREATE TABLE input ({columns}) WITH ({listed})")
         return tables.execute_sql(DIGEST.format(query))
 
     _await_digest(submit(settings["warm_up"]))

@@ -5,13 +5,14 @@ import time
 import duckdb
 from exchange import report, settings, timed
 
-QUERY = """
-    SELECT customer.region, sum(qty * cents) FROM read_ndjson(?) WHERE status = 'paid' GROUP BY 1
-"""
+FORM = settings()["form"]
+READER = {"jsonl": "read_ndjson", "csv": "read_csv", "parquet": "read_parquet"}[FORM]
+REGION = "customer_region" if FORM == "csv" else "customer.region"
+QUERY = f"SELECT {REGION}, sum(qty * cents) FROM {READER}(?) WHERE status = 'paid' GROUP BY 1"
 
 
 def takings(folder):
-    return dict(duckdb.execute(QUERY, [f"{folder}/*.jsonl"]).fetchall())
+    return dict(duckdb.execute(QUERY, [f"{folder}/*.{FORM}"]).fetchall())
 
 
 takings(settings()["warm_up"])

@@ -13,6 +13,8 @@ class _Namespace(Generic[E]):
 
 
 class TextMethods(_Namespace[E]):
+    """Those of `Expr.str`."""
+
     def len_chars(self) -> E:
         return self._call("str.len_chars")
 
@@ -81,6 +83,8 @@ class TextMethods(_Namespace[E]):
 
 
 class TimeMethods(_Namespace[E]):
+    """Those of `Expr.dt`."""
+
     def year(self) -> E:
         return self._call("dt.year")
 
@@ -147,6 +151,8 @@ class TimeMethods(_Namespace[E]):
 
 
 class ListMethods(_Namespace[E]):
+    """Those of `Expr.list`."""
+
     def len(self) -> E:
         return self._call("list.len")
 

@@ -105,19 +105,19 @@ def test_a_row_that_fails_stops_the_topology_or_is_a_dead_letter(tmp_path):
     kept = orders().select(each, on_error="dead_letter", step_name="unit price")
     with Simulation(kept.topology, collect=[kept]) as sim:
         sim.drain()
-        [letter] = sim.dead_letters("unit price")
+    [letter] = sim.space.stream("sales.unit price.dead").rows()
     assert sim.output(kept) == [(50,), (20,), (100,)]
-    assert letter.customer == {"region": "s"}
+    assert letter["customer"] == {"region": "s"}
 
 
 def test_a_call_that_fails_fails_alone():
     app = trident.Topology("t")
     numbers = app.drpc("sum", text=str).select(n=col("text").str.split().explode())
     numbers.filter(col("n") != "-").aggregate(total=trident.Sum(col("n").cast(int)))
-    with Simulation(app) as sim:
-        with pytest.raises(ValueError, match="'x'"):
-            sim.call("sum", "1 x")
-        assert sim.call("sum", "1 - 2") == [(3,)]
+    with Simulation(app, raise_errors=False) as sim:
+        bad, good = sim.call_together("sum", ["1 x", "1 - 2"])
+    assert "'x'" in str(bad)
+    assert good == [(3,)]
 
 
 def test_as_bolts():
