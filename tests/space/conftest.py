@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tarfile
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -48,12 +49,26 @@ def embedded(tmp_path):
 
 
 @pytest.fixture
-def released(tmp_path):
-    """The space that `format_1.py` made."""
-    with tarfile.open(Path(__file__).with_name("format_1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    with rs.Space(tmp_path / "space") as opened:
-        yield opened
+def unpack(tmp_path):
+    """Gives the space that the module of this name made."""
+
+    def unpacked(name):
+        with tarfile.open(Path(__file__).with_name(f"{name}.tar.gz")) as archive:
+            archive.extractall(tmp_path / name, filter="data")
+        return spaces.enter_context(rs.Space(tmp_path / name / "space"))
+
+    with ExitStack() as spaces:
+        yield unpacked
+
+
+@pytest.fixture
+def released(unpack):
+    return unpack("format_1")
+
+
+@pytest.fixture(params=["format_1", "format_2"])
+def stored(request, unpack):
+    return unpack(request.param)
 
 
 @pytest.fixture

@@ -26,6 +26,14 @@ def test_changes_apply_in_order(space):
     assert records.scan("other") == [("old", b"2")]
 
 
+def test_a_range_of_keys_is_cleared(space):
+    space.records.write([Put(bucket, key, b"") for bucket in "ab" for key in "vwxyz"])
+    space.records.write([Clear("b", "w", "y"), Clear("b", "z")])
+    assert [key for key, _ in space.records.scan("b")] == sorted(space.records.sizes("b"))
+    assert space.records.sizes("b").keys() == {"v", "y"}
+    assert len(space.records.scan("a")) == 5
+
+
 def test_scan_is_in_code_point_order(space):
     keys = ["", "10", "9", "B", "a", "a\0b", "é", "\uffff", "😀"]
     space.records.write([Put("b", key, b"") for key in reversed(keys)])
