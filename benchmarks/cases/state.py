@@ -45,11 +45,11 @@ def _space_with(count: int) -> Path:
     """It has so many keys. Runs add to their counts, but add no keys."""
 
     def fill(folder: Path) -> None:
-        with Simulation(_counting(follow=True).new_values.topology, space=folder) as simulation:
-            for start in range(0, count, _BATCH_ROWS):
-                numbers = np.arange(start, min(start + _BATCH_ROWS, count))
-                simulation.space.stream("keys", _KEY).write({"key": _keys(numbers)})
-                simulation.advance(2)
+        stream = rs.Space(folder).stream("keys", _KEY)
+        for start in range(0, count, _BATCH_ROWS):
+            stream.write({"key": _keys(np.arange(start, min(start + _BATCH_ROWS, count)))})
+        with Simulation(_counting(follow=False).new_values.topology, space=folder) as simulation:
+            simulation.drain()
 
     return cached(f"states/{count}", fill)
 

@@ -1,4 +1,4 @@
-"""A space that the first release wrote. If one of these fails, mend the code and not the space."""
+"""Spaces that releases wrote. If one of these fails, mend the code and not the space."""
 
 import json
 import sqlite3
@@ -51,27 +51,28 @@ def beside_files(tmp_path):
         yield space
 
 
-def test_it_opens_whole(released):
-    released.check()
-    assert released.tables() == ["values"]
-    assert released.streams() == ["events", "grown", "large", "shop.sales.dead", "values"]
-    assert released.table("values", made.TYPES).get(made.VALUES[0]) == made.VALUES
-    assert released.query("SELECT tags FROM `values` WHERE price < 0") == [(["a", "b" * 300],)]
-    assert list(released.stream("values", made.TYPES).rows()) == [made.VALUES]
-    assert [row.line for row in released.stream("large").rows()] == made.LARGE
+def test_it_opens_whole(stored):
+    stored.check()
+    assert stored.tables() == ["values"]
+    assert stored.streams() == ["events", "grown", "large", "shop.sales.dead", "values"]
+    assert stored.table("values", made.TYPES).get(made.VALUES[0]) == made.VALUES
+    assert stored.query("SELECT tags FROM `values` WHERE price < 0") == [(["a", "b" * 300],)]
+    assert list(stored.stream("values", made.TYPES).rows()) == [made.VALUES]
+    assert [row.line for row in stored.stream("large").rows()] == made.LARGE
 
-    events = released.stream("events")
+    events = stored.stream("events")
     assert list(events.rows()) == EVENTS[COMMITTED:WRITTEN]
     readers = {reader.topology: reader.offsets for reader in events.readers()}
     assert readers == {"shop": (COMMITTED,), "tills": (COMMITTED,)}
-    letters = released.stream("shop.sales.dead").rows()
+    letters = stored.stream("shop.sales.dead").rows()
     refunds = [(*event, "ValueError: a refund") for event in EVENTS[:COMMITTED] if event[1] < 0]
     assert sorted(letter[:4] for letter in letters) == sorted(refunds)
-    assert dead_letters.waiting(released, "shop.sales.dead") == len(refunds) > 0
+    assert dead_letters.waiting(stored, "shop.sales.dead") == len(refunds) > 0
 
-    totals = released.state("shop", "totals").rows()
+    totals = stored.state("shop", "totals").rows()
     assert {row.user: row.total for row in totals} == spent(EVENTS[:COMMITTED])
-    progress = TopologyRecords(released.records, "shop").progress()
+    assert stored.state("shop", "totals").get_many(row.user for row in totals) == totals
+    progress = TopologyRecords(stored.records, "shop").progress()
     assert progress.positions == {"events": {"0": COMMITTED}}
     assert len(progress.logged) == 1
 
@@ -93,9 +94,9 @@ def test_a_key_still_goes_to_its_partition(released):
         assert {user for user, age in users if age == 0} == {user for user, _ in users}
 
 
-def test_trident_resumes_as_if_it_had_never_stopped(released, tmp_path):
-    released.stream("events").write(EVENTS[WRITTEN:])
-    with Simulation(made.shop(follow=False), space=released, raise_errors=False) as resumed:
+def test_trident_resumes_as_if_it_had_never_stopped(stored, tmp_path):
+    stored.stream("events").write(EVENTS[WRITTEN:])
+    with Simulation(made.shop(follow=False), space=stored, raise_errors=False) as resumed:
         resumed.drain()
         for kind in ("opaque", "transactional"):
             asked = {user: resumed.call(f"ask_{kind}", user)[0].total for user in spent(EVENTS)}
@@ -105,7 +106,7 @@ def test_trident_resumes_as_if_it_had_never_stopped(released, tmp_path):
         with Simulation(made.shop(follow=False), space=fresh, raise_errors=False) as unbroken:
             unbroken.drain()
         expected = aggregates(fresh)
-    assert aggregates(released) == expected
+    assert aggregates(stored) == expected
     assert len(expected) == 12
     assert all(expected.values())
     assert {user: values[1] for user, values in expected["totals"].items()} == spent(EVENTS)
@@ -119,9 +120,9 @@ def test_released_dead_letters_enter_where_they_failed(released, monkeypatch):
     assert released.state("shop", "takings").get().total == sum(spent(EVENTS[:WRITTEN]).values())
 
 
-def test_a_stateful_bolt_resumes(released):
-    released.stream("events").write(EVENTS[WRITTEN:])
-    with Simulation(made.tills(follow=False), space=released) as simulation:
+def test_a_stateful_bolt_resumes(stored):
+    stored.stream("events").write(EVENTS[WRITTEN:])
+    with Simulation(made.tills(follow=False), space=stored) as simulation:
         simulation.drain()
         assert dict(simulation.instance("spend").state) == spent(EVENTS)
 

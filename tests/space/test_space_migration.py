@@ -8,6 +8,7 @@ from contextlib import suppress
 from unittest.mock import patch
 
 import format_1 as made
+import format_1_windows as made_windows
 import pytest
 from format_1 import EVENTS
 from test_space_format import aggregates, spent
@@ -17,6 +18,8 @@ from raystorm.migration import upgrade
 from raystorm.space import state_layout as layout
 from raystorm.space.backend import SetFormat
 from raystorm.space.records import Put
+from raystorm.space.transaction_log import LogWriter
+from raystorm.testing import Simulation
 
 
 class Killed(BaseException):
@@ -68,6 +71,21 @@ def test_it_can_be_killed_after_any_write(location, unpack):
     assert {row.user: row.total for row in totals} == spent(committed)
     amounts = Counter(user for user, _ in {event[:2] for event in committed})
     assert {row.user: row.amounts for row in totals} == amounts
+
+
+def test_windows_are_migrated_by_a_commit_that_may_fail_and_by_other_tasks(unpack, embedded):
+    old = unpack("format_1_windows")
+    old.stream("events").write(EVENTS[made_windows.STOPPED_AT :])
+    embedded.stream("events", made.EVENT).write(EVENTS)
+    with patch.object(LogWriter, "commit", side_effect=rs.TransientError("the power is off")):
+        Simulation(made_windows.visits(follow=True, tasks=1), space=old).advance(1)
+    assert old.records.sizes(layout.state_bucket("shop", "near"))
+    for space in old, embedded:
+        with Simulation(made_windows.visits(follow=False, tasks=3), space=space) as simulation:
+            simulation.drain()
+    assert aggregates(old) == aggregates(embedded)
+    assert all(aggregates(old).values())
+    assert not old.records.sizes(layout.state_bucket("shop", "near"))
 
 
 def test_it_is_refused_while_a_topology_runs(released):

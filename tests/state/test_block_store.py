@@ -82,7 +82,8 @@ def test_rows_survive_merges_restarts_and_rescaling_and_leave_nothing_behind(rec
         erased = np.unique(hashes_of([chance.randrange(1500) for _ in range(len(keys) // 2)]))
         for n, (_, runs) in enumerate(tasks):
             own, gone = (each[owners(each, count) == n] for each in (added, erased))
-            assert by_hash(runs.reader.get(gone)) == {h: model[h] for h in gone.tolist() if model[h]}
+            expected = {hash_: model[hash_] for hash_ in gone.tolist() if model[hash_]}
+            assert by_hash(runs.reader.get(gone)) == expected
             dead = sum(len(model.pop(hash_)) for hash_ in gone.tolist())
             runs.add(rows := rows_of(own, [next(numbers) for _ in own]), gone, dead)
             for hash_, new in by_hash(rows).items():
@@ -91,7 +92,8 @@ def test_rows_survive_merges_restarts_and_rescaling_and_leave_nothing_behind(rec
     stored = {key.rpartition("/")[0] for key in records.sizes("b") if key.startswith("blocks/")}
     assert stored == blocks_of(read_manifest(records, "b").values()).keys()
     _, runs = task = load(records, "last")
-    assert by_hash(rows := runs.reader.scan(HashRange())) == model
+    rows = runs.reader.scan(HashRange())
+    assert by_hash(rows) == model
     runs.add(rows[:0], np.unique(rows[HASH].to_numpy()), len(rows))
     commit(records, task)
     assert not records.sizes("b")
