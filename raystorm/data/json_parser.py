@@ -1,6 +1,6 @@
 """The JSON reader of arrow-rs, made safe for any input.
 
-It builds only the fields that it is asked for, in about half the time of pyarrow's. It overlooks
+It builds only the fields that it is asked for, in two thirds of pyarrow's time. It overlooks
 stray commas and takes no notice of where lines end. Its faults are worked around here, and each has
 a case in `tests/data/test_decoding.py`.
 """
@@ -14,6 +14,7 @@ import arro3.io
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.json
 
 from raystorm.data.conversion import EXACT_FLOATS
 
@@ -33,6 +34,9 @@ _SURROGATES = re.compile(
 
 def parse(block: bytes, schema: pa.Schema) -> pa.Table | None:
     """A row for each object in what `without_surrogates` gave, or None if any does not fit."""
+    # It would cut 1.5 to 1 for an integer, and some exponents abort its parser of decimals.
+    if any(map(_has_integers, schema.types)):
+        return _parse_with_pyarrow(block, schema)
     # An error that quotes a NUL aborts the process.
     if b"\0" in block or (b"\\" in block and b"\\u0000" in block):
         return None
@@ -44,6 +48,25 @@ def parse(block: bytes, schema: pa.Schema) -> pa.Table | None:
         return pa.table(arro3.io.read_json(block, schema, batch_size=_BATCH_ROWS))
     except pa.ArrowException:
         return None
+
+
+def _has_integers(kind: pa.DataType) -> bool:
+    members = (kind.field(index).type for index in range(kind.num_fields))
+    return pa.types.is_integer(kind) or any(map(_has_integers, members))
+
+
+def _parse_with_pyarrow(block: bytes, schema: pa.Schema) -> pa.Table | None:
+    # It crashes on a block that starts with `null`.
+    if not block.lstrip().startswith(b"{"):
+        return None
+    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+    fields = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    try:
+        table = pyarrow.json.read_json(pa.py_buffer(block), whole, fields)
+        table.validate(full=True)
+    except (pa.ArrowException, ValueError):
+        return None
+    return table
 
 
 def _parse_in_halves(block: bytes, schema: pa.Schema) -> pa.Table | None:
@@ -72,9 +95,11 @@ def _pieces(data: bytes | memoryview) -> Iterator[npt.NDArray[np.uint8]]:
 
 
 def number_type(kind: pa.DataType, sample: list[Any]) -> pa.DataType:
-    """What to parse for a field of numbers. Never an integer, for which 1.5 would be cut to 1."""
+    """What to parse for a field of numbers: floats, unless they would lose digits."""
     is_large = any(type(value) is int and abs(value) >= EXACT_FLOATS // 2 for value in sample)
-    return pa.decimal128(38, 18) if is_large and not pa.types.is_floating(kind) else pa.float64()
+    if not is_large or pa.types.is_floating(kind):
+        return pa.float64()
+    return kind if pa.types.is_integer(kind) else pa.int64()
 
 
 def without_surrogates(block: bytes) -> bytes:

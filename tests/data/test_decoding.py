@@ -83,6 +83,12 @@ def test_large_whole_numbers_keep_every_digit(decode, numbers):
     assert [row.n for row in decode(lines.encode())] == list(map(int, numbers))
 
 
+@pytest.mark.parametrize("number", [b"1.5", b"9007199254740993.0", b"1e-300", b"1" * 90 + b"e-256"])
+def test_a_fraction_among_large_numbers_is_refused(decode, number):
+    with pytest.raises(DecodeError, match="line 2: field 'n'"):
+        decode(b'{"n": %d}\n{"n": %b}' % (2**60, number))
+
+
 def test_a_stray_comma_means_the_same_beside_a_line_that_only_python_reads():
     decoder = JsonLines(Schema.of({"n": int}))
     for first in b'{"n": 1}', b'{"n": " 1"}':
