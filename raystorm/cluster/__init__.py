@@ -2,5 +2,5 @@
 
 import logging
 
-# In a notebook, importing Ray advertises widgets. Only here comes before every such import.
+# In a notebook, importing Ray prints a hint about widgets. This runs before any such import.
 logging.getLogger("ray.widgets").setLevel(logging.WARNING)

@@ -50,7 +50,7 @@ class Attached(Caller):
     def __init__(self, name: str, functions: Functions | None = None) -> None:
         self.name = name
         self._found: Handle | None = None
-        # Nothing is asked yet, so that a topology whose coordinator is broken can be killed.
+        # No call is made yet, so that a topology whose coordinator is broken can be killed.
         super().__init__(self._ask_functions if functions is None else functions, self._task_for)
 
     @property
@@ -115,13 +115,13 @@ class Attached(Caller):
         After `timeout_s`, by default the topology's own, the rest is left for a later run.
         """
         # Found first, because once the topology has stopped another may take its name.
-        keeper = directory.find_keeper(self.name)
+        supervisor = directory.find_supervisor(self.name)
         with suppress(ClusterError):
             patience_s = _ANSWER_S if timeout_s is None else max(timeout_s, _BRIEF_S)
             own_timeout_s = self._ask("stop", timeout_s=patience_s)
             _poll(lambda: self.status in OVER, own_timeout_s if timeout_s is None else timeout_s)
-        if keeper:
-            keeper.retire.remote()
+        if supervisor:
+            supervisor.retire.remote()
         else:
             with suppress(UnknownTopologyError):
                 self._ask("dismiss")
@@ -181,7 +181,7 @@ class Attached(Caller):
         return found
 
     def _ask(self, method: str, *arguments: Any, timeout_s: float = _ANSWER_S) -> Any:
-        """Whatever is asked of the coordinator can be asked twice."""
+        """Retries through a restart, so only idempotent methods may be called."""
         deadline = time.monotonic() + timeout_s
         while (left_s := deadline - time.monotonic()) > 0:
             try:

@@ -165,7 +165,7 @@ class _Line:
             self._batches_out.discard(threading.get_ident())
 
     def _take(self) -> list[_Call]:
-        """Empty when this thread is to end."""
+        """Returns nothing when this thread should end."""
         calls: list[_Call] = []
         while not calls:
             with suppress(queue.Empty):
@@ -200,7 +200,7 @@ class _Line:
             return
 
     def _ask(self, calls: list[_Call]) -> Answers | None:
-        """None if there was nobody to ask, or the time ran out."""
+        """None if no task takes the function's calls just now, or the time ran out."""
         payload = encode_arguments(self._function, [call.arguments for call in calls])
         method = self._method
         if method is None:

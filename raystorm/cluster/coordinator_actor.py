@@ -18,9 +18,9 @@ from raystorm.cluster.actor_pool import ActorPool
 from raystorm.cluster.console import Printed
 from raystorm.cluster.deployment import Deployment, JobSpec
 from raystorm.cluster.description import Description
-from raystorm.cluster.events import Amended, News, Outbox
+from raystorm.cluster.events import Amended, Outbox, Update
 from raystorm.cluster.host import RayHost, actor_class, in_group
-from raystorm.cluster.recent_logs import Channel, Journal, LogEntry
+from raystorm.cluster.recent_logs import Channel, LogEntry, RecentLogs
 from raystorm.cluster.task_actor import tune_process
 from raystorm.engine.acking.coordinator import Acking
 from raystorm.engine.coordinator import Coordinator
@@ -45,14 +45,14 @@ _WATCH_S = 1.0
 class _CoordinatorHost(RayHost):
     node: Coordinator
     job_spec: JobSpec
-    #: What the tasks run now. During a rebalance the charter is ahead of it.
+    #: What the tasks run now. During a rebalance the job spec is ahead of it.
     deployment: Deployment
     graph: Graph
     run_id: str
 
     def __init__(self) -> None:
         super().__init__()
-        self.outbox, self.journal, self.actor_pool = Outbox(), Journal(), ActorPool(self)
+        self.outbox, self.logs, self.actor_pool = Outbox(), RecentLogs(), ActorPool(self)
         self.error: TopologyError | None = None
         self.calls: Counter[str] = Counter(received=0, sent=0)
 
@@ -76,7 +76,7 @@ class _CoordinatorHost(RayHost):
             case Rebalanced():
                 self.graph, self.deployment = event.graph, self.job_spec.deployment
             case StatusChanged(status=Status.FAILED) if self.job_spec.is_submitted:
-                # This actor stays, to say what happened.
+                # The coordinator outlives its tasks, so that `status` can show why they ended.
                 self.error = event.error
                 self.notice(COORDINATOR, f"failed: {event.error}")
                 for slot in list(self.actor_pool.slots.values()):
@@ -101,7 +101,7 @@ class _CoordinatorHost(RayHost):
         self.outbox.add(Amended(changes))
 
     def log(self, task: TaskId, channel: Channel, text: str) -> None:
-        self.outbox.add(self.journal.write(task, channel, text))
+        self.outbox.add(self.logs.write(task, channel, text))
 
     def notice(self, task: TaskId, text: str) -> None:
         self.log(task, "notice", text)
@@ -110,7 +110,7 @@ class _CoordinatorHost(RayHost):
         self.loop.post(lambda: self.node.task_died(task, incarnation, reason))
 
     def cannot_start(self, task: TaskId, text: str) -> None:
-        """Fatal only at the first start. Later, the node that was lost may yet come back."""
+        """Fails the topology only at its first start. Later, a lost node may yet come back."""
         if not self.job_spec.has_run:
             error = TopologyError(f"task {task} {text}", component=task.component)
             self.loop.post(partial(self.node.fail, error))
@@ -147,7 +147,7 @@ class CoordinatorActor:
     def _run(self, job_spec: JobSpec, history: list[LogEntry], run_id: str) -> None:
         host, deployment = self._host, job_spec.deployment
         deployment.surroundings.enter()
-        host.job_spec, host.deployment, host.journal = job_spec, deployment, Journal(history)
+        host.job_spec, host.deployment, host.logs = job_spec, deployment, RecentLogs(history)
         host.graph, host.run_id = deployment.load_graph(), run_id
         code = deployment.load_code(COORDINATOR.component)
         host.node = Coordinator(
@@ -161,7 +161,7 @@ class CoordinatorActor:
         host.run(host.node)
 
     @in_group("events")
-    def events(self, timeout_s: float) -> list[News]:
+    def events(self, timeout_s: float) -> list[Update]:
         """The supervisor asks again only once it has dealt with the last answer."""
         if self._host.outbox.confirm():
             self._host.wake()
@@ -264,7 +264,7 @@ class CoordinatorActor:
 
     @in_group("watchers")
     def logs(self, after: float) -> list[LogEntry]:
-        return self._host.journal.after(after)
+        return self._host.logs.after(after)
 
     @in_group("control")
     def functions(self) -> Mapping[str, Function]:

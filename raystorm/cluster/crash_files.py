@@ -32,7 +32,7 @@ _SIGNALS = {
 
 
 class CrashFiles:
-    """The task's end."""
+    """The task's side, which writes them."""
 
     def __init__(self) -> None:
         #: What `explained` needs to find them.
@@ -71,7 +71,7 @@ def explained(reason: str, node: str, actor_id: str) -> Death:
         return Death(reason)
     if not cause:
         return Death(reason, note=_parsed(line))
-    # A source is read beside the calls, and its crash is not theirs.
+    # Sources are read on other threads, so a crash there is not the noted call's fault.
     note = None if reader_thread.__file__ in cause else _parsed(line)
     return Death(_worded(cause), is_crash=True, note=note)
 

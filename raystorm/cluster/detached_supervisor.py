@@ -20,7 +20,7 @@ from ray.experimental import internal_kv
 
 from raystorm.cluster import directory, placement
 from raystorm.cluster.deployment import JobSpec
-from raystorm.cluster.events import Amended, News
+from raystorm.cluster.events import Amended, Update
 from raystorm.cluster.supervisor import Supervisor
 from raystorm.engine.messages import Status, StatusChanged
 from raystorm.errors import ClusterError, RaystormError, TopologyError, TransientError
@@ -45,7 +45,7 @@ def start(space: Space, job_spec: JobSpec, *, may_move: bool) -> None:
     name = job_spec.name
     try:
         actor = _SUPERVISOR_ACTOR.options(
-            name=directory.keeper_name(name),
+            name=directory.supervisor_name(name),
             namespace=directory.NAMESPACE,
             lifetime="detached",
             max_restarts=-1,
@@ -106,22 +106,22 @@ class DetachedSupervisor:
         self._supervise(replace(job_spec, restarts=job_spec.restarts + 1))
 
     def _supervise(self, job_spec: JobSpec) -> None:
-        self._supervisor = Supervisor(job_spec, self._hear)
+        self._supervisor = Supervisor(job_spec, self._on_event)
         self._supervisor.start()
 
     def _claim(self) -> Lock:
         return self._space.lock(topology_lock(self._name))
 
-    def _hear(self, events: News) -> None:
+    def _on_event(self, event: Update) -> None:
         assert self._supervisor is not None
-        if isinstance(events, Amended) and self._lock:
+        if isinstance(event, Amended) and self._lock:
             _save(self._supervisor.job_spec)
-        elif isinstance(events, StatusChanged):
+        elif isinstance(event, StatusChanged):
             if not self._started.done():
-                self._started.set_result(events.error)
-            if events.status is Status.STOPPED:
+                self._started.set_result(event.error)
+            if event.status is Status.STOPPED:
                 self.retire()
-            elif events.status is Status.FAILED and self._lock:
+            elif event.status is Status.FAILED and self._lock:
                 # It stays listed with its error, while its state can be mended.
                 self._lock.release()
                 self._lock = None

@@ -26,8 +26,8 @@ def new_coordinator_name(topology: str) -> str:
     return f"coordinator/{topology}/{secrets.token_hex(4)}"
 
 
-def keeper_name(topology: str) -> str:
-    return f"keeper/{topology}"
+def supervisor_name(topology: str) -> str:
+    return f"supervisor/{topology}"
 
 
 def topology_names() -> list[str]:
@@ -39,8 +39,8 @@ def find_coordinator(topology: str) -> Handle | None:
     return next(filter(None, map(_find, names)), None)
 
 
-def find_keeper(topology: str) -> Handle | None:
-    return _find(keeper_name(topology))
+def find_supervisor(topology: str) -> Handle | None:
+    return _find(supervisor_name(topology))
 
 
 def _actor_names() -> list[str]:
@@ -48,7 +48,8 @@ def _actor_names() -> list[str]:
     return [
         actor["name"]
         for actor in actors
-        if actor["namespace"] == NAMESPACE and actor["name"].startswith(("coordinator/", "keeper/"))
+        if actor["namespace"] == NAMESPACE
+        and actor["name"].startswith(("coordinator/", "supervisor/"))
     ]
 
 

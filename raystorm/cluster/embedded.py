@@ -62,9 +62,9 @@ def ensure_ray(address: str | None = None) -> None:
         if ray.is_initialized():
             return
         _forget_embedded()
-        # Ray prints its own news of dead workers to standard output, whatever `log_to_driver` is.
+        # Ray prints reports of dead workers to standard output, whatever `log_to_driver` is.
         worker._worker_logs_enabled = False
-        # Or a thread of ours that calls Ray after a shutdown would start one, open to the network.
+        # Otherwise a call after a shutdown would start a new Ray, open to the network.
         auto_init_hook.enable_auto_connect = False
         # Ray's shutdown would import this. Defining a dataclass then makes Python forget a Ctrl-C,
         # and exit with 1 and not by the signal.
@@ -82,7 +82,7 @@ def _join(address: str) -> None:
             "outside the cluster, use `ray job submit`"
         )
     try:
-        # Ray would try for minutes.
+        # Checked first, since Ray retries a dead address for minutes.
         host, _, port = services.canonicalize_bootstrap_address(address).rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), _KNOCK_S).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -94,7 +94,7 @@ def _start_embedded() -> None:
     global _starting  # noqa: PLW0603 - Ray itself is one to a process
     atexit.register(_stop_embedded)
     _starting = Future()
-    threading.Thread(target=_keep_ray, args=(_starting,), name="ray-keeper", daemon=True).start()
+    threading.Thread(target=_keep_ray, args=(_starting,), name="embedded-ray", daemon=True).start()
     _await_start()
     _starting.result()
 

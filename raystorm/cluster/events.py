@@ -18,7 +18,7 @@ class Amended:
     changes: dict[str, Any]
 
 
-News = StatusChanged | Output | PreCommit | OutputCommitted | LogEntry | Amended
+Update = StatusChanged | Output | PreCommit | OutputCommitted | LogEntry | Amended
 
 
 class Outbox:
@@ -26,7 +26,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._events: list[News] = []
+        self._events: list[Update] = []
         #: Events with collected rows: those last taken, and all not yet known to have arrived.
         self._taken = self.undelivered = 0
         self._size_bytes = 0
@@ -35,31 +35,31 @@ class Outbox:
     def is_backed_up(self) -> bool:
         return self._size_bytes > _MAX_UNREAD_BYTES
 
-    def add(self, events: News) -> None:
+    def add(self, event: Update) -> None:
         with self._changed:
-            if isinstance(events, Output):
-                self._size_bytes += sum(payload.size for payload in events.payloads)
-            elif isinstance(events, LogEntry):
+            if isinstance(event, Output):
+                self._size_bytes += sum(payload.size for payload in event.payloads)
+            elif isinstance(event, LogEntry):
                 if (
                     self._size_bytes > 4 * _MAX_UNREAD_BYTES
                     or len(self._events) > _MAX_UNREAD_EVENTS
                 ):
                     return
-                self._size_bytes += len(events.text)
+                self._size_bytes += len(event.text)
             last = self._events[-1] if self._events else None
             if (
-                isinstance(events, Output)
+                isinstance(event, Output)
                 and isinstance(last, Output)
-                and last.label == events.label
+                and last.label == event.label
             ):
                 # Together they take one write to a durable space.
-                last.payloads = [*last.payloads, *events.payloads]
+                last.payloads = [*last.payloads, *event.payloads]
             else:
-                self._events.append(events)
-            self.undelivered += isinstance(events, Output | PreCommit)
+                self._events.append(event)
+            self.undelivered += isinstance(event, Output | PreCommit)
             self._changed.notify()
 
-    def take(self, timeout_s: float) -> list[News]:
+    def take(self, timeout_s: float) -> list[Update]:
         with self._changed:
             self._changed.wait_for(lambda: self._events, timeout_s)
             events, self._events, self._size_bytes = self._events, [], 0

@@ -20,7 +20,7 @@ class Delivery:
 
 
 class Inlet:
-    """Its caller does the locking."""
+    """Not thread-safe: the caller holds the lock."""
 
     def __init__(self) -> None:
         self.readers = 0

@@ -21,7 +21,7 @@ class LogEntry(NamedTuple):
     text: str
 
 
-class Journal:
+class RecentLogs:
     def __init__(self, entries: Iterable[LogEntry] = ()) -> None:
         self._lock = threading.RLock()
         self._entries = deque(entries)

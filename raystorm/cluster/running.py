@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 from raystorm.cluster import embedded
 from raystorm.cluster.attached import Attached
 from raystorm.cluster.deployment import JobSpec
-from raystorm.cluster.events import News
+from raystorm.cluster.events import Update
 from raystorm.cluster.inlet import Delivery, Inlet
 from raystorm.cluster.recent_logs import LogEntry
 from raystorm.cluster.supervisor import Supervisor
@@ -71,7 +71,7 @@ class Running(Attached):
         self._counters = Counters(
             {task: Counter() for task in graph.tasks}, {step: Counter() for step in graph.steps}
         )
-        self._supervisor = Supervisor(job_spec, self._hear)
+        self._supervisor = Supervisor(job_spec, self._on_event)
         self._supervisor.start()
         if self._backlogs:
             threading.Thread(target=self._keep_saving_progress, daemon=True).start()
@@ -158,7 +158,7 @@ class Running(Attached):
             self._save_progress()
             self._finish(Status.STOPPED)
         if ray.is_initialized() and not embedded.is_embedded():
-            # Or the next run could find its name taken.
+            # Otherwise the next run could find its name still taken.
             self._await_removal_of(self._supervisor.coordinator)
         if self._error and not self._error_raised:
             self._raise_error()
@@ -333,7 +333,7 @@ class Running(Attached):
         except Exception as error:
             self._finish(Status.FAILED, fatal_error("a source failed in the driver:", "", error))
 
-    def _hear(self, event: News) -> None:
+    def _on_event(self, event: Update) -> None:
         match event:
             case LogEntry(channel="notice"):
                 log.warning("%s %s", event.task, event.text)

@@ -54,7 +54,7 @@ def start_server() -> Handle:
 
 
 def forward_folders(home: str, find_server: Callable[[], Handle]) -> None:
-    """From now on a folder, in any `Space` that this process makes or unpickles, is `home`'s."""
+    """From now on, this process opens every folder space through a server on node `home`."""
     server = cache(find_server)
     space.open_folders_with(lambda folder: cast("Backend", _Forwarded(folder, home, server)))
 

@@ -17,8 +17,8 @@ from ray.exceptions import RayError, RayTaskError
 from raystorm.cluster import directory, placement
 from raystorm.cluster.coordinator_actor import COORDINATOR_ACTOR
 from raystorm.cluster.deployment import JobSpec
-from raystorm.cluster.events import Amended, News
-from raystorm.cluster.recent_logs import Journal, LogEntry
+from raystorm.cluster.events import Amended, Update
+from raystorm.cluster.recent_logs import LogEntry, RecentLogs
 from raystorm.engine.host import Handle
 from raystorm.engine.messages import Status, StatusChanged
 from raystorm.engine.transactions.pending_output import PendingOutput
@@ -32,11 +32,11 @@ _BACK_OFF_S = 5.0
 
 
 class Supervisor:
-    def __init__(self, job_spec: JobSpec, on_events: Callable[[News], None]) -> None:
-        """`on_events` is called on a thread of its own, from `start` until `end`."""
+    def __init__(self, job_spec: JobSpec, pass_on: Callable[[Update], None]) -> None:
+        """`pass_on` is called on a thread of its own, from `start` until `end`."""
         self.job_spec = job_spec
-        self._on_events = on_events
-        self._journal = Journal()
+        self._pass_on = pass_on
+        self._logs = RecentLogs()
         self._pending_output = PendingOutput()
         self._run_id = secrets.token_hex(8)
         self._lock = threading.RLock()
@@ -68,7 +68,7 @@ class Supervisor:
             namespace=directory.NAMESPACE,
             **placement.on_node(placement.this_node()),
         ).remote()
-        self._life = self.coordinator.run.remote(self.job_spec, self._journal.after(), self._run_id)
+        self._life = self.coordinator.run.remote(self.job_spec, self._logs.after(), self._run_id)
 
     def _follow(self) -> None:
         try:
@@ -79,24 +79,24 @@ class Supervisor:
                 except RayError as error:
                     self._replace_coordinator(error)
                     continue
-                for events in fetched:
-                    self._hear(events)
+                for event in fetched:
+                    self._on_event(event)
         except TopologyError as error:
-            self._on_events(StatusChanged(Status.FAILED, error))
+            self._pass_on(StatusChanged(Status.FAILED, error))
         except Exception as error:
             lost = TopologyError(f"the coordinator was lost: {error}")
-            self._on_events(StatusChanged(Status.FAILED, lost))
+            self._pass_on(StatusChanged(Status.FAILED, lost))
 
-    def _hear(self, events: News) -> None:
-        match events:
+    def _on_event(self, event: Update) -> None:
+        match event:
             case LogEntry():
-                self._journal.keep(events)
+                self._logs.keep(event)
             case Amended():
-                self.amend(**events.changes)
+                self.amend(**event.changes)
             case StatusChanged(status=Status.RUNNING):
                 self._starts = 0
-        for heard in self._pending_output.pass_on(events):
-            self._on_events(heard)
+        for heard in self._pending_output.pass_on(event):
+            self._pass_on(heard)
 
     def _replace_coordinator(self, error: RayError) -> None:
         """Nobody waits for a submitted topology to fail, so once it has run it never gives up."""
@@ -111,15 +111,15 @@ class Supervisor:
             if not persists:
                 problem = "cannot run" if has_raised else "keeps dying"
                 raise TopologyError(f"the coordinator {problem}: {summary(cause)}") from error
-            # Meanwhile, one that raised tells whoever asks why.
+            # Until the restart, a coordinator that raised answers each call with its error.
             time.sleep(_BACK_OFF_S)
         with self._lock:
             if self._has_ended:
                 return
             text = "died; all of its tasks start again" + (f": {error}" if has_raised else "")
-            entry = self._journal.write(COORDINATOR, "notice", text)
+            entry = self._logs.write(COORDINATOR, "notice", text)
             self.amend(restarts=self.job_spec.restarts + 1)
             dead = self.coordinator
             self._start_coordinator()
             ray.kill(dead)
-        self._on_events(entry)
+        self._pass_on(entry)

@@ -145,7 +145,7 @@ class TaskActor:
             host.send(self._coordinator, Envelope(self._task, incarnation, 0, [Fatal(fatal)]))
             threading.Event().wait()  # returning would look like a death, and bring a restart
         task = Task(host, graph, self._task, incarnation, code, self._coordinator)
-        # Arrow imports pandas, if it is installed, at its first conversion: not with rows waiting.
+        # Arrow imports pandas at its first conversion. Do that now, before any row is waiting.
         pa.array([])
         tune_process()
         host.every(_REPORT_S, host.report)

@@ -110,7 +110,7 @@ class Coordinator:
             self.task_died(sender, envelope.incarnation, str(gap))
             return
         for message in messages:
-            # The last word of a task that is closing for a rebalance removes it.
+            # Checked again, since a message can complete a rebalance that removes its sender.
             if self.task_table.is_current(sender, envelope.incarnation):
                 self._dispatch(sender, message)
 

@@ -121,7 +121,7 @@ class Purpose(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Barrier(Message):
-    """Passes through the graph behind all data, as the scope of a mark."""
+    """Passes through the graph behind all data, as the scope of end markers."""
 
     number: int
     purpose: Purpose
@@ -167,7 +167,7 @@ class Acks(Message):
 
 @dataclass(frozen=True, slots=True)
 class SpoutState(Message):
-    #: The number of the last `SetActive` heard. A spout may have emitted since an earlier state.
+    #: The number of the last `SetActive` that it got. A state with an older one is out of date.
     orders: int
     active: bool
     #: Its input has run out.

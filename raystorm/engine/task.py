@@ -39,7 +39,7 @@ from raystorm.topology.context import Context
 from raystorm.topology.graph import COORDINATOR, Graph, TaskId
 
 _COUNTS_INTERVAL_S = 0.5
-# In a larger topology acks go as seldom as counts do, since each task's cost a call.
+# With more tasks than this, acks go only as often as counts, to spare the coordinator calls.
 _FEW_TASKS = 8
 # Output is sent at least this often while input keeps coming.
 _STEP_S = 0.02
@@ -233,7 +233,7 @@ class Task:
         return batch, tag, self.task.ack_buffer.open_edge(tag)
 
     def _report(self) -> float:
-        """Acks and counters ride with anything else that goes to the coordinator."""
+        """Acks and counters share a call with any other message to the coordinator."""
         task, now = self.task, self._host.now()
         transport, ack_buffer = task.transport, task.ack_buffer
         riding = transport.has_mail_for(COORDINATOR)

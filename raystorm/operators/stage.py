@@ -232,7 +232,7 @@ class Stage(Operator):
         for stream in placed.channels:
             if progress.errors and isinstance(scope, Calls):
                 self._warn_downstream(stream, CallsFailed(scope, dict(progress.errors)))
-            self._task.router.mark(stream, scope)
+            self._task.router.add_end_marker(stream, scope)
         if isinstance(scope, Transaction):
             self._participant.step_finished(scope, runs_at_commit=placed.runs_at_commit)
         for reader, _ in placed.readers:

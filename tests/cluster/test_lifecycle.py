@@ -64,7 +64,7 @@ def test_a_submitted_topology_is_rebalanced_survives_its_overseers_and_is_replac
 
     handle.deactivate()
     eventually(lambda: not detached_supervisor.saved("counter").active)
-    ray.kill(directory.find_keeper("counter"), no_restart=False)
+    ray.kill(directory.find_supervisor("counter"), no_restart=False)
     eventually(lambda: handle.describe()["coordinator"]["restarts"] == 2, 90)
     space.stream("words").write("cat")
     described = handle.describe()

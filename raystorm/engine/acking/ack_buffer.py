@@ -16,7 +16,7 @@ class AckBuffer:
         self._random = random.Random(seed)
         self._acks = Acks()
         self.urgent = False
-        #: Makes durable whatever the acks vouch for.
+        #: Called before a report, to save the state that its acks depend on.
         self.before_report: Callable[[], None] = lambda: None
 
     def __bool__(self) -> bool:

@@ -252,7 +252,7 @@ class BoltOperator(Operator):
 
     def time_out(self, given: Input) -> None:
         trees = _lineage(given).trees()
-        # To fail its last try would stop the topology. It may yet return, or be found to hang.
+        # Failing a last try would stop the topology, so wait for the call to return or hang.
         is_spared = self._options.on_error == "dead_letter" and is_last_try(trees)
         if len(trees) and not is_spared:
             self._task.counts["failed.timeout"] += len(given)
@@ -333,7 +333,7 @@ class BoltOperator(Operator):
         if self._state is not None:
             self._state.save()
         for stream in self._task.component.streams:
-            self._task.router.mark(stream, barrier)
+            self._task.router.add_end_marker(stream, barrier)
         self._task.tell_coordinator(BarrierPassed(barrier))
 
     def _call_hook(self, name: str, *arguments: Any) -> None:

@@ -128,7 +128,7 @@ class Pending:
         return positions
 
     def _roots_of(self, emitted: SpoutBatch) -> Iterator[SpoutBatch]:
-        """Cut to size, with rows on their last try apart from the rest."""
+        """Cut into batches, with the rows that are on their last try in batches of their own."""
         if emitted.ids is not None and self._failures:
             failures = np.array([self._failures.get(_key(row_id), 0) for row_id in emitted.ids])
             last = failures >= self._max_tries - 1
@@ -171,7 +171,7 @@ class Pending:
     def _fail(self, emitted: SpoutBatch, rows: Indices, settled: Settled) -> None:
         failed = _take(emitted, rows)
         self._task.counts[f"failed.{settled.cause}"] += len(rows)
-        # A restart is not the row's fault. The coordinator limits those.
+        # A task's death does not use up a row's tries. The coordinator limits deaths.
         blamed = settled.cause != "restart"
         if failed.ids is not None:
             if blamed:

@@ -155,7 +155,7 @@ class SpoutOperator(Operator):
     def _barrier(self, barrier: Barrier) -> None:
         self._due_barrier = None
         for stream in self._task.component.streams:
-            self._task.router.mark(stream, barrier)
+            self._task.router.add_end_marker(stream, barrier)
         self._task.tell_coordinator(BarrierPassed(barrier))
 
     def _report_state(self, *, calm: bool) -> None:

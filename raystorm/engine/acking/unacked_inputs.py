@@ -50,7 +50,7 @@ class UnackedInputs:
     def __init__(self, ack_buffer: AckBuffer, timeout_s: float) -> None:
         self._ack_buffer = ack_buffer
         self._timeout_s = timeout_s
-        # Sets that keep their order, which decides that of the acks.
+        # Dicts serve as ordered sets, so that acks come in a fixed order.
         self._inputs: dict[_Held, None] = {}
         self._changed: dict[_Held, None] = {}
         #: What the user was given, by `id`, with its row index. Keeping it keeps the `id` unique.
@@ -120,7 +120,7 @@ class UnackedInputs:
         return expired
 
     def report(self) -> None:
-        """Bring the ledger up to date. Must precede closing the edge of a held input."""
+        """Update the ack buffer. Must precede closing the edge of a held input."""
         for held in self._changed:
             held.catch_up()
             held.deadlines[held.deadlines == NEVER] = self.clock + self._timeout_s

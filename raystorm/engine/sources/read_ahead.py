@@ -16,7 +16,7 @@ _SPARE_ITEMS = 256
 
 
 class SpoutRow(NamedTuple):
-    """A packed row that says more than a bare one, which goes to the default stream."""
+    """A packed row with a stream, an id or a task. Other rows are queued as bare tuples."""
 
     stream: str
     row: Any
@@ -57,7 +57,7 @@ class ReadAhead:
         self._wake_task = wake_task
         #: How many rows may wait here. Set by the task.
         self.allowance = 0
-        #: Set by the task when it has nothing to come back for.
+        #: Set by the task when it has no timer due, so that a new item must wake it.
         self.task_sleeps = True
         self._rows_in = self._bytes_in = self._rows_out = self._bytes_out = 0
 

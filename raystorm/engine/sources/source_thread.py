@@ -54,7 +54,7 @@ class AckedSourceThread(SourceThread):
     def open(self) -> None:
         super().open()
         self._resume()
-        # The task before this one may have been only spent, as when no dead letter was released.
+        # Its predecessor may have been idle, not ended: dead letters can still be released.
         self.ended &= self._source.bounded
 
     def commit(self, positions: Mapping[str, Position]) -> None:

@@ -115,7 +115,7 @@ class Router:
             sent += rows
         return sent
 
-    def mark(self, stream: str, scope: Hashable) -> None:
+    def add_end_marker(self, stream: str, scope: Hashable) -> None:
         """Tell every subscriber, behind the rows emitted so far, that the scope is complete."""
         self._group(stream)
         for route in self._by_stream.get(stream, []):
@@ -211,8 +211,8 @@ class Router:
         while lane.waiting:
             head = lane.waiting[0]
             if isinstance(head, EndMarker):
-                for marked in lane.links:
-                    self._transport.add(marked.task, head)
+                for each in lane.links:
+                    self._transport.add(each.task, head)
                 lane.waiting.popleft()
                 continue
             link = route.next_with_room(lane) if head.run <= last_run else None

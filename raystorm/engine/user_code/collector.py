@@ -29,7 +29,7 @@ _NOT_JUST_A_ROW = Emit, list, Iterator, NoneType
 
 @lru_cache(maxsize=MAX_ROW_TYPES)
 def _is_iterator(kind: Any) -> bool:
-    """Asked of each row, and `isinstance` with an abstract class is slow."""
+    """Cached, since it is asked of each row and `isinstance` on an abstract class is slow."""
     return issubclass(kind, Iterator)
 
 

@@ -37,7 +37,7 @@ class Invoker:
         self.out = out
         self._send = send
         self.takes_batches = isinstance(code, BatchBolt)
-        #: The row or batch in the user's hands, and the input that it is part of.
+        #: The row or batch that the user's code has been given, and the input that it is part of.
         self.current: Any = None
         self.given: Input | None = None
         #: Sees each row or batch, with its row index or `WHOLE_INPUT`, before the user does.

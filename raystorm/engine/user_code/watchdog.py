@@ -15,14 +15,14 @@ class Watched:
 
     #: The input of a call, the name of a call that has none, or what gives a row by its index.
     subject: Input | str | Callable[[int], Input]
-    #: The index of the row in hand.
+    #: The index of the current row.
     position: Callable[[], int] = lambda: 0
     #: It is given at least this long, however short the timeout.
     least_s: float = 0.0
 
 
 class Watchdog:
-    """Samples what is in the user's hands, so that a row loop need not read a clock."""
+    """Samples which call is running, so that a row loop need not read a clock."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         #: Set by the thread that makes the calls.
@@ -49,7 +49,7 @@ class Watchdog:
         return watched.subject(index) if callable(watched.subject) else watched.subject
 
     def restart(self) -> None:
-        """Time the call in hand afresh."""
+        """Restart the current call's timer."""
         self._since, self._reported = self._now(), set()
 
     def where(self) -> str:
