@@ -47,11 +47,7 @@ class Outbox:
                     return
                 self._size_bytes += len(event.text)
             last = self._events[-1] if self._events else None
-            if (
-                isinstance(event, Output)
-                and isinstance(last, Output)
-                and last.label == event.label
-            ):
+            if isinstance(event, Output) and isinstance(last, Output) and last.label == event.label:
                 # Together they take one write to a durable space.
                 last.payloads = [*last.payloads, *event.payloads]
             else:
