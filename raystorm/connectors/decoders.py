@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -56,14 +56,21 @@ class Decode(BatchBolt):
         decoded = nullable(self._schema) if tombstones else self._schema
         self.emits = Schema(decoded.fields | self._kept.fields)
 
-    def narrowed(self, fields: Sequence[str]) -> Self | None:
+    def narrowed(self, fields: Schema) -> Self | None:
         """A copy that gives just these fields, if that would spare it any parsing."""
-        parsed = [name for name in fields if name in self._schema.fields]
+        # With tombstones every field that is emitted allows null, though a value's own may not.
+        parsed = {
+            name: copy.copy(codec)
+            for name, codec in fields.fields.items()
+            if name in self._schema.fields
+        }
+        for name, codec in parsed.items():
+            codec.nullable = self._schema.fields[name].nullable
         if self._is_whole or self._function is not None or not parsed:
             return None
         decode = copy.copy(self)
-        decode._schema, decode.emits = self._schema.select(parsed), self.emits.select(fields)
-        decode._kept = self._kept.select(name for name in fields if name not in parsed)
+        decode._schema, decode.emits = Schema(parsed), fields
+        decode._kept = self._kept.select(name for name in fields.names if name not in parsed)
         decode._json = JsonLines(decode._schema, self._spelling)
         return decode
 

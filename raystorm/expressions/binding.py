@@ -17,6 +17,9 @@ from raystorm.expressions.functions.signature import Value
 from raystorm.expressions.functions.table import FUNCTIONS
 from raystorm.expressions.tree import Call, Column, Literal, Tree
 
+#: A field's name, and then those of members within it.
+Path = tuple[str, ...]
+
 
 @dataclass(frozen=True)
 class Bound(ABC):
@@ -24,8 +27,13 @@ class Bound(ABC):
 
     @property
     @abstractmethod
+    def paths(self) -> frozenset[Path]:
+        """The fields, or members of them, that its value depends on."""
+
+    @property
     def reads(self) -> frozenset[str]:
         """The fields that a batch must have."""
+        return frozenset(path[0] for path in self.paths)
 
     @abstractmethod
     def value(self, batch: pa.RecordBatch) -> Value:
@@ -41,8 +49,8 @@ class Field(Bound):
     name: str
 
     @property
-    def reads(self) -> frozenset[str]:
-        return frozenset([self.name])
+    def paths(self) -> frozenset[Path]:
+        return frozenset([(self.name,)])
 
     def value(self, batch: pa.RecordBatch) -> Value:
         return batch[self.name]
@@ -53,7 +61,7 @@ class Constant(Bound):
     scalar: pa.Scalar
 
     @property
-    def reads(self) -> frozenset[str]:
+    def paths(self) -> frozenset[Path]:
         return frozenset()
 
     def value(self, batch: pa.RecordBatch) -> Value:
@@ -66,8 +74,11 @@ class Computed(Bound):
     arguments: tuple[Bound, ...]
 
     @property
-    def reads(self) -> frozenset[str]:
-        return frozenset().union(*(argument.reads for argument in self.arguments))
+    def paths(self) -> frozenset[Path]:
+        paths = frozenset[Path]().union(*(argument.paths for argument in self.arguments))
+        if _is_member(self):
+            return frozenset((*path, self.call.options["name"]) for path in paths)
+        return paths
 
     def value(self, batch: pa.RecordBatch) -> Value:
         function, values = FUNCTIONS[self.call.function], list[Value]()
@@ -83,6 +94,13 @@ class Computed(Bound):
             return function.kernel(*values, **self.call.options)
         except ValueError as error:
             raise ValueError(f"{self.call}: {error}") from None
+
+
+def _is_member(bound: Bound) -> bool:
+    """Whether it is part of a field, at any depth, with nothing computed on the way."""
+    if not (isinstance(bound, Computed) and bound.call.function == "field"):
+        return False
+    return isinstance(bound.arguments[0], Field) or _is_member(bound.arguments[0])
 
 
 def _only_where(needed: Value, argument: Bound, batch: pa.RecordBatch) -> pa.Array:

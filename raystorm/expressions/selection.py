@@ -10,7 +10,7 @@ from raystorm.data.batches import Indices
 from raystorm.data.codecs import ListOf
 from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
-from raystorm.expressions.binding import Bound, Computed, bind
+from raystorm.expressions.binding import Bound, Computed, Path, bind
 from raystorm.expressions.functions.nested import lengths
 from raystorm.expressions.tree import Call, Tree
 from raystorm.text import Split
@@ -42,7 +42,8 @@ class Selection:
                 raise DefinitionError(f"explode: {tree} is {codec.label}, not a list")
             codecs[name] = codec._item
         self.schema = Schema(codecs)
-        reads = {name for bound in self._bound.values() for name in bound.reads}
+        self.paths = frozenset[Path]().union(*(bound.paths for bound in self._bound.values()))
+        reads = {path[0] for path in self.paths}
         self.reads = given.select(name for name in given.names if name in reads)
 
     def __str__(self) -> str:

@@ -243,10 +243,6 @@ class Read(Step):
         if isinstance(source, BatchSpout):
             reader_thread = BatchSpoutThread(self.context.task, source, self.emits, self.options)
         else:
-            # A batch needs one field to have rows.
-            used, emits = self.context.schema.names or self.emits.names[:1], self.emits
-            if used != emits.names and source.narrow(used):
-                emits = emits.select(used)
-            reader_thread = PartitionThread(self.context.task, source, emits, self.options)
+            reader_thread = PartitionThread(self.context.task, source, self.emits, self.options)
         reader_thread.post(reader_thread.open)
         return reader_thread

@@ -21,6 +21,7 @@ from raystorm.plan.logical import LogicalPlan, NodeId
 from raystorm.plan.lowering.lower import Lowering, lower
 from raystorm.plan.parallelism import can_use_all_cores
 from raystorm.plan.physical import Nodes
+from raystorm.plan.pushdown import with_sources_narrowed
 from raystorm.plan.replanning import Replanner, roles_of
 from raystorm.plan.stand_ins import with_stand_ins
 from raystorm.space import dead_letters
@@ -111,14 +112,25 @@ def _physical(job: Job) -> tuple[Lowering, Nodes, list[str]]:
     for label in labels:
         if look_up(written.steps, label, "step").function:
             raise DefinitionError(f"{label!r} is part of a DRPC function; call that instead")
-    lowered = lower(rewrites.with_parallelism_confined(rewrites.with_replies(job.plan), ids))
+    plan = job.plan
+    # A stand-in is written for the fields that the program shows.
+    if not job.stand_ins:
+        schemas = {id: written.outputs[id].schema for id, _ in plan.items()}
+        plan = with_sources_narrowed(plan, schemas, _ids(plan, written, labels))
+    lowered = lower(rewrites.with_parallelism_confined(rewrites.with_replies(plan), ids))
     nodes = with_gates_set(with_stand_ins(lowered.steps, job.stand_ins), labels)
     return lowered, nodes, list(dict.fromkeys(labels))
 
 
 def _takes_cores(job: Job, lowered: Lowering, collected: Sequence[str]) -> bool:
-    ids = [id for id, _ in job.plan.items() if lowered.outputs[id].label in collected]
-    return job.parallelism is None and can_use_all_cores(job.plan, ids)
+    return job.parallelism is None and can_use_all_cores(
+        job.plan, _ids(job.plan, lowered, collected)
+    )
+
+
+def _ids(plan: LogicalPlan, lowered: Lowering, labels: Sequence[str]) -> list[NodeId]:
+    """The nodes whose rows are those of these steps."""
+    return [id for id, _ in plan.items() if lowered.outputs[id].label in labels]
 
 
 def _letters(nodes: Nodes) -> dict[str, Schema]:

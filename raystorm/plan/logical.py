@@ -11,6 +11,7 @@ from typing import Any, Literal, NewType, TypedDict
 
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.expressions.tree import Tree
+from raystorm.operators.aggregators import BuiltIn
 from raystorm.operators.batch_spout import BatchSpout
 from raystorm.operators.windows import kinds
 from raystorm.operators.windows.kinds import Seconds
@@ -51,6 +52,10 @@ class Aggregators:
     general: Sequence[Any]
     #: Built-in aggregators, combiners and reducers, by the field that each gives.
     named: Mapping[str, Any]
+
+    @property
+    def are_built_in(self) -> bool:
+        return not self.general and all(isinstance(each, BuiltIn) for each in self.named.values())
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ state or write somewhere, and any result that shows the order of the rows that w
 
 from collections.abc import Collection
 
-from raystorm.operators.aggregators import BuiltIn
 from raystorm.operators.windows.kinds import Counted
 from raystorm.plan import logical
-from raystorm.plan.logical import Aggregators, LogicalPlan, Node, NodeId
+from raystorm.plan.logical import LogicalPlan, Node, NodeId
 from raystorm.topology.groupings import Fields, Shuffle
 from raystorm.topology.sources import Source
 
@@ -48,16 +47,11 @@ def _is_indifferent(node: Node) -> bool:
         case logical.Filter() | logical.Select() | logical.Join():
             return "parallelism" not in node.options
         case logical.Aggregate(is_partial=False):
-            return _are_built_in(node.aggregators)
+            return node.aggregators.are_built_in
         case logical.Window() if not isinstance(node.window, Counted):
-            return _are_built_in(node.aggregators) and "parallelism" not in node.options
+            return node.aggregators.are_built_in and "parallelism" not in node.options
         case logical.PersistAggregate(backing=None):
-            return _are_built_in(node.aggregators) and "parallelism" not in node.options
+            return node.aggregators.are_built_in and "parallelism" not in node.options
         case logical.Repartition(Shuffle() | Fields()) | logical.Query(state=int(), function=None):
             return True
     return isinstance(node, _PLAIN)
-
-
-def _are_built_in(aggregators: Aggregators) -> bool:
-    named = aggregators.named.values()
-    return not aggregators.general and all(isinstance(each, BuiltIn) for each in named)

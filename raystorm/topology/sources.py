@@ -119,12 +119,9 @@ class Source(ABC):
     def prepare(self, context: Context) -> None:  # noqa: B027 - optional
         """Called in each task, before any partition is opened."""
 
-    def narrow(self, fields: Sequence[str]) -> bool:
-        """Called in each task before `prepare`, if the topology uses only these of its fields.
-
-        Return True if its readers will now leave out the others.
-        """
-        return False
+    def narrowed(self, fields: Schema) -> "Source | None":
+        """A copy that emits only these fields and members of records, if that spares it work."""
+        return None
 
     def commit(self, positions: Mapping[str, Position]) -> None:  # noqa: B027 - optional
         """Every row before these positions is fully processed, and will not be read again."""

@@ -132,16 +132,24 @@ def test_as_bolts():
 
 @pytest.mark.parametrize("source", [rs.JsonLinesFiles, rs.ParquetFiles])
 def test_a_source_does_not_decode_fields_that_no_step_reads(tmp_path, source):
-    rows, path = [order | {"note": "not a number"} for order in ORDERS], tmp_path / "orders"
+    rows, path = (
+        [o | {"note": "no number", "customer": {"region": "n", "id": "none"}} for o in ORDERS],
+        tmp_path / "orders",
+    )
     if source is rs.ParquetFiles:
         pq.write_table(pa.Table.from_pylist(rows), path)
     else:
         path.write_text("\n".join(map(json.dumps, rows)))
 
     def read():
-        return trident.Topology("t").stream(source(path, emits=ORDER))
+        return trident.Topology("t").stream(
+            source(path, emits=ORDER | {"customer": {"region": str, "id": int}})
+        )
 
     assert drained(read().filter(col("qty") > 1).select("status")) == [("paid",), ("open",)]
     assert drained(read().persistent_aggregate("all", n=trident.Count()).new_values)[-1] == (4,)
+    assert drained(read().filter(col("qty") == 5).select(col("customer.region"))) == [("n",)]
     with pytest.raises(rs.RaystormError, match="note"):
-        drained(read())
+        drained(read().select("note"))
+    with pytest.raises(rs.RaystormError, match="customer"):
+        drained(read().filter(col("customer.region") == "n").select("customer"))

@@ -1,8 +1,9 @@
 """Files with one JSON object on each line, as a source."""
 
+import copy
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -44,10 +45,10 @@ class JsonLinesFiles(RecordFiles):
     def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
         return segments_of(file, size, follow=self._follows(file))
 
-    def narrow(self, fields: Sequence[str]) -> bool:
-        if not self._is_raw:
-            self.emits = self._schema = self._schema.select(fields)
-        return not self._is_raw
+    def narrowed(self, fields: Schema) -> Self | None:
+        source = copy.copy(self)
+        source.emits = source._schema = fields
+        return None if self._is_raw else source
 
     def _decoder_for(self, schema: Schema, layout: Any, hour: RepeatedHour | None) -> Decoder:
         return _AnyLineEnd(schema, self._spelling.in_pass(hour))

@@ -4,10 +4,12 @@ A partition is a run of row groups, named by the first. A position is `[rows, di
 its rows were read, and a hash of the file's footer, which shows if the file was replaced.
 """
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -57,9 +59,10 @@ class ParquetFiles(FileSource):
         self.emits = Schema.of(emits)
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
 
-    def narrow(self, fields: Sequence[str]) -> bool:
-        self.emits = self.emits.select(fields)
-        return True
+    def narrowed(self, fields: Schema) -> Self:
+        source = copy.copy(self)
+        source.emits = fields
+        return source
 
     def _open(self, file: InputFile, index: int, position: Position) -> Reader:
         with reading(file.path), _arrow_errors():

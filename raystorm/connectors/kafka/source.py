@@ -4,12 +4,13 @@ A position is `[next offset, topic id]`. Positions live in the space; the consum
 gets a copy. Partitions are dealt by the engine, so no group is ever joined.
 """
 
+import copy
 import datetime as dt
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 from confluent_kafka import KafkaError
@@ -129,10 +130,12 @@ class KafkaSource(Source):
             count = topic.partitions
         return [f"{self._address.topic}:{index}" for index in range(count)]
 
-    def narrow(self, fields: Sequence[str]) -> bool:
-        if decode := self._decode.narrowed(fields):
-            self._decode, self.emits = decode, decode.emits
-        return decode is not None
+    def narrowed(self, fields: Schema) -> Self | None:
+        if (decode := self._decode.narrowed(fields)) is None:
+            return None
+        source = copy.copy(self)
+        source._decode, source.emits = decode, decode.emits
+        return source
 
     def prepare(self, context: Context) -> None:
         self._context = context
