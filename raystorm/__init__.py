@@ -36,7 +36,7 @@ from raystorm.topology.builder import Grouped, Stream, Topology
 from raystorm.topology.components import BatchBolt, Bolt, Emit, Spout, StatefulBolt
 from raystorm.topology.context import Context
 from raystorm.topology.functions import batch_bolt, batch_spout, bolt, spout
-from raystorm.topology.sources import Reader, Source
+from raystorm.topology.sources import Placement, Reader, Source
 
 if TYPE_CHECKING:
     from raystorm import rolling, testing, text, trident, web
@@ -84,6 +84,7 @@ __all__ = [
     "NaiveDatetime",
     "Origin",
     "ParquetFiles",
+    "Placement",
     "QueryError",
     "RaystormError",
     "Reader",

@@ -32,10 +32,8 @@ class Parsed(NamedTuple):
     unreadable: int
 
 
-def parse(block: bytes, *, now: float, secret: bytes, sites: Sequence[str] = ()) -> Parsed:
-    """Whole lines to views. A referrer on one of the `sites` is no referrer."""
-    text = block.decode("utf-8-sig", errors="replace")
-    lines = pc.split_pattern(pa.array([text]), "\n").flatten()
+def parse(lines: pa.Array, *, now: float, secret: bytes, sites: Sequence[str] = ()) -> Parsed:
+    """A referrer on one of the `sites` is no referrer."""
     lines = lines.filter(pc.not_equal(pc.utf8_trim_whitespace(lines), ""))
     fields = pa.RecordBatch.from_struct_array(pc.extract_regex(lines, _LINE).drop_null())
     times = pc.strptime(fields["time"], "%d/%b/%Y:%H:%M:%S %z", "s", error_is_null=True)

@@ -8,12 +8,14 @@ import click
 
 from raystorm.cli.space_parts import limit_option, print_listing, print_rows, space_argument
 from raystorm.cli.terminal import json_option
+from raystorm.connectors.files.progress import settle_file
 from raystorm.errors import unknown_name
 from raystorm.space import dead_letters, state_layout
 from raystorm.space.backend import Lock
 from raystorm.space.errors import LockHeldError, SpaceError
 from raystorm.space.space import Space
 from raystorm.space.transaction_log import TopologyRecords
+from raystorm.topology.sources import Placement
 
 
 @click.command()
@@ -68,6 +70,34 @@ def reset(
     for name in state_names:
         if name in stored and stored[name].is_outside:
             click.echo(f"if {name!r} has a store of its own, empty that yourself", err=True)
+
+
+def _line(_context: click.Context, _parameter: click.Parameter, text: str) -> int | None:
+    if text in ("start", "end"):
+        return 1 if text == "start" else None
+    if not (text.isdecimal() and int(text)):
+        raise click.BadParameter("give start, end, or a line's number, counted from 1")
+    return int(text)
+
+
+@click.command()
+@space_argument
+@click.argument("topology")
+@click.argument("source")
+@click.argument("path")
+@click.option(
+    "--from", "line", required=True, callback=_line, help="start, end, or a line's number."
+)
+def settle(store: Space, topology: str, source: str, path: str, line: int | None) -> None:
+    """Say where a source is to go on in a file that was replaced after it was read.
+
+    The next run takes the file at PATH for a new one, and reads it from there. What was read of its
+    old form stays counted.
+    """
+    records = _records_of(store, topology)
+    with _lock(store, topology):
+        _check_known([source], records.progress().begun(), f"topology {topology!r} has no source")
+        settle_file(store, Placement(topology, source), path, line)
 
 
 @click.group("dead-letters")
@@ -138,7 +168,7 @@ def discard(store: Space, stream: str) -> None:
     click.echo(f"discarded {discarded:,} row(s)", err=True)
 
 
-COMMANDS: list[click.Command] = [states, state, reset, letters]
+COMMANDS: list[click.Command] = [states, state, reset, settle, letters]
 
 
 def _topologies(store: Space) -> list[str]:

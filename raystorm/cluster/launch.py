@@ -59,7 +59,9 @@ def run(
         _connect(address)
         _check_node(chosen)
     with ExitStack() as undo:
-        graph = topology.build(space=chosen, collect=streams, on_cluster=on_cluster)
+        graph = topology.build(
+            space=chosen, collect=streams, on_cluster=on_cluster, space_is_default=space is None
+        )
         graph = graph.on_cores(embedded.cores())
         letter_space = durable_space() if resuming.reentries(graph) and not is_durable else None
         graph = with_changes(graph, is_durable=is_durable, separate_letter_space=letter_space)

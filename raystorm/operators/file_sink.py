@@ -53,6 +53,10 @@ class WriteFiles(Persisting):
     def description(self) -> StateDescription:
         return StateDescription(None, "rows on their way to files")
 
+    @property
+    def file_output(self) -> tuple[str, str]:
+        return self.sink.file_output
+
     def open(self, context: StepContext) -> None:
         super().open(context)
         retry(context.task, f"open of {context.name!r}", self.sink.writer.check_folder)

@@ -176,6 +176,9 @@ class Read(Step):
                 self._read_in_full, self._behind_until = False, -NEVER
             elif isinstance(item, PartitionEvent):
                 assert self.clocks is not None
+                # Those rows would reopen their partition as they pass through the stage.
+                if taken and item.partition == self.clocks.current:
+                    break
                 self.clocks.update(item.partition, status=item.status)
             elif self.is_full or size_bytes > _JOINED_BYTES or rows >= self._batch_rows:
                 break

@@ -27,10 +27,11 @@ from raystorm.plan.stand_ins import with_stand_ins
 from raystorm.space import dead_letters
 from raystorm.space.space import Space
 from raystorm.space.transaction_log import TopologyRecords
-from raystorm.topology.graph import COORDINATOR, Function, Graph, survey
+from raystorm.topology.graph import COORDINATOR, Function, Graph
 from raystorm.topology.naming import look_up
 from raystorm.topology.pickling import pickled
 from raystorm.topology.settings import Settings
+from raystorm.topology.survey import survey
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,14 @@ def compile_job(job: Job, space: Space, *, on_cluster: bool) -> Graph:
         timing_of(nodes, job.at_end),
         whole_input.is_needed(as_written.steps, job.whole, written),
     )
-    return Graph(
+    graph = Graph(
         job.plan.name,
         job.settings,
         planned.components,
         planned.edges,
         {**planned.code, COORDINATOR.component: coordinator},
         space,
-        survey(sources, space),
+        {},
         sources,
         is_transactional=True,
         replan=Replanner.of(nodes, collected, tasks, on_cluster),
@@ -98,6 +99,7 @@ def compile_job(job: Job, space: Space, *, on_cluster: bool) -> Graph:
         functions=_functions(nodes, planned),
         states={n: step.fold for n, step in steps.items() if isinstance(step, KeptAggregate)},
     )
+    return survey(graph, steps.values())
 
 
 def _physical(job: Job) -> tuple[Lowering, Nodes, list[str]]:

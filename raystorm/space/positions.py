@@ -23,8 +23,9 @@ class PartitionRecords:
         """By source, then by partition."""
         return self._scan()
 
-    def of(self, source: str) -> dict[str, Any]:
-        return self._scan(*layout.prefix_range(f"{source}/")).get(source, {})
+    def of(self, source: str, prefix: str = "") -> dict[str, Any]:
+        """By partition, for those whose names start with `prefix`."""
+        return self._scan(*layout.prefix_range(f"{source}/{prefix}")).get(source, {})
 
     def puts(self, by_source: Mapping[str, Mapping[str, Any]]) -> list[Put]:
         return [
@@ -35,9 +36,12 @@ class PartitionRecords:
 
     def _scan(self, *bounds: str) -> dict[str, dict[str, Any]]:
         found: dict[str, dict[str, Any]] = {}
-        for key, record in self.records.scan(self.bucket, *bounds):
+        records = self.records.scan(self.bucket, *bounds)
+        # Parsed as one document, which is several times as fast as a call for each.
+        values = json.loads(b"[%b]" % b",".join([record for _, record in records]))
+        for (key, _), value in zip(records, values, strict=True):
             source, _, partition = key.partition("/")
-            found.setdefault(source, {})[partition] = json.loads(record)
+            found.setdefault(source, {})[partition] = value
         return found
 
 

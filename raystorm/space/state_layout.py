@@ -45,6 +45,10 @@ def positions_bucket(topology: str) -> str:
     return f"{main_bucket(topology)}/positions"
 
 
+def files_bucket(topology: str) -> str:
+    return f"{main_bucket(topology)}/files"
+
+
 def times_bucket(topology: str) -> str:
     return f"{main_bucket(topology)}/times"
 

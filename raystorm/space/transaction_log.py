@@ -72,10 +72,14 @@ class TopologyRecords:
 
     def progress(self) -> Progress:
         positions = self.positions.all()
-        found = self.records.scan(self.bucket, *layout.prefix_range(layout.RANGES))
-        logged = [json.loads(record) for _, record in found]
+        logged = self.logged()
         snapshots = [each.pop(_SNAPSHOT, None) for each in logged]
         return Progress(self.committed_txid(), positions, logged, snapshots)
+
+    def logged(self) -> list[dict[str, Any]]:
+        """The records of the transactions that are sealed but not committed."""
+        found = self.records.scan(self.bucket, *layout.prefix_range(layout.RANGES))
+        return [json.loads(record) for _, record in found]
 
     def time(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         """What the last commit said of time, and of each partition's by source."""
@@ -136,6 +140,7 @@ class TopologyRecords:
         for bucket, owners in (
             (self.positions.bucket, sources),
             (self.times.bucket, sources),
+            (layout.files_bucket(self.topology), sources),
             (layout.bolts_bucket(self.topology), states),
         ):
             keys = self.records.sizes(bucket)
@@ -150,6 +155,15 @@ class TopologyRecords:
                 kept.pop(_SNAPSHOT, None)
             changes.append(Put(self.bucket, key, json.dumps(kept).encode()))
         self.records.write(changes)
+
+    def drop_logged(self, source: str, partitions: Collection[str]) -> None:
+        """Take these partitions out of the transactions that are sealed but not committed."""
+        for key, record in self.records.scan(self.bucket, *layout.prefix_range(layout.RANGES)):
+            ranges = (logged := json.loads(record)).get(source, {})
+            if any(partition in partitions for partition in ranges):
+                logged[source] = {p: part for p, part in ranges.items() if p not in partitions}
+                logged.pop(_SNAPSHOT, None)
+                self.records.write([Put(self.bucket, key, json.dumps(logged).encode())])
 
 
 class LogWriter(TopologyRecords):

@@ -15,7 +15,7 @@ from raystorm.topology.components import DEFAULT_STREAM, Bolt, StatefulBolt
 from raystorm.topology.declaring import as_spout, check_bolt, options_of, streams_of
 from raystorm.topology.expression_bolts import expression_bolt
 from raystorm.topology.functions import as_bolt, default_name
-from raystorm.topology.graph import COORDINATOR, Component, Edge, Graph, stream_label, survey
+from raystorm.topology.graph import COORDINATOR, Component, Edge, Graph, stream_label
 from raystorm.topology.naming import blaming, check_name, look_up
 from raystorm.topology.pickling import pickled
 from raystorm.topology.reentry import Reentry
@@ -27,6 +27,7 @@ from raystorm.topology.settings import (
     from_keywords,
 )
 from raystorm.topology.sources import Source
+from raystorm.topology.survey import survey
 
 
 class Topology:
@@ -111,6 +112,7 @@ class Topology:
         collect: tuple[Any, ...] = (),
         replace: Mapping[str, Any] | None = None,
         on_cluster: bool = False,
+        space_is_default: bool = False,
     ) -> Graph:
         if not any(component.is_spout for component in self._components.values()):
             raise DefinitionError(f"topology {self.name!r} has no spout; add one with .spout(...)")
@@ -132,10 +134,9 @@ class Topology:
             edges.append(edge)
         space = space or temporary_space()
         sources = {name: each for name, each in code.items() if isinstance(each, Source)}
-        partitions = survey(sources, space)
-        graph = Graph(
-            self.name, self.settings, components, tuple(edges), code, space, partitions, sources
-        )
+        graph = Graph(self.name, self.settings, components, tuple(edges), code, space, {}, sources)
+        # In the cluster's own space, only Trident goes on from earlier runs.
+        graph = survey(graph, code.values(), resumes=not (on_cluster and space_is_default))
         graph.check_state_has_owners()
         return graph
 

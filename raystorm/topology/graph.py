@@ -265,6 +265,7 @@ class Buildable(Protocol):
         collect: tuple[Any, ...] = (),
         replace: Mapping[str, Any] | None = None,
         on_cluster: bool = False,
+        space_is_default: bool = False,
     ) -> Graph:
         """Check it and freeze it, with some streams collected and some code replaced by name.
 
@@ -273,14 +274,6 @@ class Buildable(Protocol):
 
     def schema_of(self, name: str) -> Schema:
         """The fields that a named component emits."""
-
-
-def survey(sources: Mapping[str, Any], space: Space) -> dict[str, tuple[str, ...]]:
-    """Ask each source for its partitions, which is also when a missing input shows."""
-    for source in sources.values():
-        if hasattr(source, "use_space"):
-            source.use_space(space)
-    return {name: tuple(source.partitions()) for name, source in sources.items()}
 
 
 def stream_label(component: str, stream: str) -> str:

@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
@@ -20,6 +20,17 @@ Position = Any
 Replay = Literal["transactional", "opaque", "none"]
 
 _MAX_MAPPED_ROWS = 1 << 20
+
+
+class Placement(NamedTuple):
+    """Where a source stands in its topology."""
+
+    topology: str
+    name: str
+    #: Whether the run goes on from the positions of earlier runs.
+    resumes: bool = True
+    #: For each of the topology's file sinks, its folder and a path below that like its files'.
+    outputs: tuple[tuple[str, str], ...] = ()
 
 
 class Reader(ABC):
@@ -57,9 +68,9 @@ class Source(ABC):
     #: True if the partitions are fixed and each one ends. Otherwise they are listed again now
     #: and then, and read in turn.
     bounded = True
-    #: True if a partition that is no longer listed has no rows left, unless it is listed again.
-    #: Otherwise it is read until it ends.
-    unlisted_are_gone = False
+    #: True if `changed_partitions` takes the place of those listings. A partition that had nothing
+    #: to read is then left alone until that names it.
+    announces_changes = False
     #: What `lag` counts.
     lag_unit = "rows"
     #: True for released dead letters, which a topology does not wait for once its input has ended.
@@ -74,6 +85,10 @@ class Source(ABC):
     @abstractmethod
     def open(self, partition: str, position: Position) -> Reader:
         """Open a partition at a position that one of its readers reached, or at its start."""
+
+    def changed_partitions(self) -> Sequence[str]:
+        """Those that are new, or may have new rows, since the last call. It is called often."""
+        return ()
 
     def place_of(self, partition: str) -> tuple[str, int]:
         """For a partition that is a piece of one sequence, such as a file: that, and its number.
@@ -109,6 +124,9 @@ class Source(ABC):
     def needs_driver(self) -> bool:
         """Whether it has work for `in_driver`, which a submitted topology cannot do."""
         return type(self).in_driver is not Source.in_driver
+
+    def use_placement(self, placement: Placement) -> None:  # noqa: B027 - optional
+        """Called once in the driver, before `use_space`."""
 
     def use_space(self, space: Space) -> None:  # noqa: B027 - optional
         """Called once in the driver with the run's space, before `partitions`."""
@@ -146,7 +164,7 @@ class _MappedSource(Source):
             check_expected(Schema.of(bolt.expects), self._given, self.default_name)
         self.emits = self._made = Schema.of(bolt.emits)
         self.replay, self.bounded, self.lag_unit = source.replay, source.bounded, source.lag_unit
-        self.unlisted_are_gone = source.unlisted_are_gone
+        self.announces_changes = source.announces_changes
         self._rows_in_per_row_out = 1.0
 
     def __getattr__(self, name: str) -> Any:
@@ -173,6 +191,12 @@ class _MappedSource(Source):
     @property
     def needs_driver(self) -> bool:
         return self._source.needs_driver
+
+    def changed_partitions(self) -> Sequence[str]:
+        return self._source.changed_partitions()
+
+    def use_placement(self, placement: Placement) -> None:
+        self._source.use_placement(placement)
 
     def use_space(self, space: Space) -> None:
         self._source.use_space(space)

@@ -81,6 +81,7 @@ class PlanBuilder:
         collect: tuple[Any, ...] = (),
         replace: Mapping[str, Any] | None = None,
         on_cluster: bool = False,
+        space_is_default: bool = False,
     ) -> Graph:
         collected = [each if isinstance(each, str) else self.id_of(each) for each in collect]
         job = dataclasses.replace(self._job, collected=collected, stand_ins=replace or {})

@@ -62,7 +62,7 @@ def piped(content):
     os.close(inlet)
     source, space = rs.TextFiles(f"/dev/fd/{outlet}"), rs.Space("space")
     source.use_space(space)
-    source.prepare(SimpleNamespace(topology="t", component="lines"))
+    source.prepare(SimpleNamespace(topology="t", component="lines", now=float))
     reader = source.open(*source.partitions(), None)
     source.in_driver(threading.Event())
     while reader.read(100):

@@ -27,7 +27,6 @@ from raystorm_apps.reach.reading import read_ids
 import raystorm as rs
 from raystorm.connectors.files.csv_cells import read_cells
 from raystorm.connectors.files.csv_quotes import record_ends
-from raystorm.connectors.files.encodings import Encoding
 from raystorm.connectors.kafka.address import Address
 from raystorm.connectors.multilang.child import END, Child, ChildError, Launch
 from raystorm.data.json_text import json_objects
@@ -104,9 +103,7 @@ def test_csv_records_end_where_pythons_do(chance):
         lines = list(io.StringIO(text, newline=""))
         reader = csv.reader(lines)
         expected = [len("".join(lines[: reader.line_num])) for _ in reader][:-1]
-        encoding = Encoding(chance.choice(["utf-8", "utf-16-be"]))
-        ends = record_ends(text.encode(encoding.name), encoding, ",")
-        assert (ends // encoding.width).tolist() == expected, text
+        assert record_ends(text.encode(), ",").tolist() == expected, text
 
 
 def test_a_csv_file_means_the_same_however_it_is_cut(damaged, tmp_path):
@@ -176,8 +173,9 @@ def test_each_line_of_an_access_log_is_counted_once_and_harms_no_other(damaged):
     )
     lines = list(damaged(good, 3000))
     block = b"".join(b"%b\n%b\n" % (line, good.replace("/a", "/good").encode()) for line in lines)
-    views, skipped, unreadable = log_format.parse(block, now=2e9, secret=b"s")
-    filled = sum(bool(as_text(line).strip()) for line in block.split(b"\n"))
+    texts = list(map(as_text, block.splitlines()))
+    views, skipped, unreadable = log_format.parse(pa.array(texts), now=2e9, secret=b"s")
+    filled = sum(bool(text.strip()) for text in texts)
     assert len(views) + skipped + unreadable == filled
     pages = views["page"].to_pylist()
     assert pages.count("/good") == len(lines) < len(pages)

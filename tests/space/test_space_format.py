@@ -4,11 +4,12 @@ import json
 import sqlite3
 import tarfile
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 import format_1 as made
+import format_1_encodings as made_encodings
 import format_1_files as made_files
 import pytest
 from format_1 import COMMITTED, EVENTS, WRITTEN
@@ -32,22 +33,29 @@ def aggregates(space):
     return {n: space.state("shop", n).to_dict() for n, state in states.items() if state.fold}
 
 
-@pytest.fixture
-def beside_files(tmp_path):
-    """The space that `format_1_files.py` made, with the paths in it changed to where it now is."""
+@contextmanager
+def unpacked(archive_path, buckets, tmp_path):
+    """An archived space, with the paths in it changed to where it now is."""
 
     def moved(text):
         return text.replace(str(made_files.HOME), quote(str(tmp_path)))
 
-    with tarfile.open(made_files.ARCHIVE) as archive:
+    with tarfile.open(archive_path) as archive:
         archive.extractall(tmp_path, filter="data")
     with rs.Space(tmp_path / "space") as space:
-        for bucket in (":files", ":trident/copy/positions", ":trident/copy/state/planned"):
+        for bucket in ":files", *buckets:
             puts = [
                 Put(bucket, moved(key), moved(value.decode("latin-1")).encode("latin-1"))
                 for key, value in space.records.scan(bucket)
             ]
             space.records.write([Clear(bucket), *puts])
+        yield space
+
+
+@pytest.fixture
+def beside_files(tmp_path):
+    buckets = ":trident/copy/positions", ":trident/copy/state/planned"
+    with unpacked(made_files.ARCHIVE, buckets, tmp_path) as space:
         yield space
 
 
@@ -155,3 +163,19 @@ def test_files_are_read_on_and_committed_rows_are_published_once(beside_files, t
         lines = [json.loads(row)["line"] for path in files for row in path.read_text().splitlines()]
         assert sorted(lines) == sorted([*made_files.READ, "tail", "new", "appended"])
         assert {path.suffix for path in files} == {".jsonl"}
+
+
+def test_files_that_are_not_utf_8_are_read_on_through_rotation(tmp_path):
+    with unpacked(made_encodings.ARCHIVE, [":trident/count/positions"], tmp_path) as space:
+        expected = Counter(["één", "twee", "café", "thé"])
+        for more in "é", "è":
+            for name, (encoding, _) in made_encodings.FILES.items():
+                with (tmp_path / "in" / name).open("a", encoding=encoding) as file:
+                    file.write(f"{name} {more}\n")
+                expected[f"{name} {more}"] = 1
+            if more == "é":
+                (tmp_path / "in/latin.log").rename(tmp_path / "in/latin.log.1")
+                (tmp_path / "in/latin.log").touch()
+            with Simulation(made_encodings.counting(tmp_path), space=space) as resumed:
+                resumed.drain()
+            assert space.state("count", "counts").to_dict() == expected

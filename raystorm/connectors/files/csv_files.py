@@ -9,11 +9,13 @@ import numpy as np
 from raystorm.connectors.files.csv_decoder import CsvDecoder
 from raystorm.connectors.files.csv_layout import Layout, find_layout
 from raystorm.connectors.files.csv_quotes import record_ends
+from raystorm.connectors.files.encodings import Encoding
 from raystorm.connectors.files.file_bytes import InputFile
 from raystorm.connectors.files.file_source import PathLike
-from raystorm.connectors.files.lines import LineCutter
+from raystorm.connectors.files.lines import LineCutter, LineFormat, line_ends
 from raystorm.connectors.files.records import Decoder, RecordFiles, RecordReader
 from raystorm.connectors.files.storage import S3
+from raystorm.connectors.files.tracker import IfReplaced, Tracking
 from raystorm.data.batches import Indices
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
@@ -29,11 +31,10 @@ class _RecordCutter(LineCutter):
     separators: str
 
     def _find_ends(self, data: bytes) -> Indices:
-        return record_ends(data, self._encoding, self.separators)
+        return record_ends(data, self.separators)
 
 
 class _CsvReader(RecordReader):
-    _reads_whole_files = True
     _source: "CsvFiles"
 
     def _after_heading(self, start: int) -> int | None:
@@ -41,14 +42,14 @@ class _CsvReader(RecordReader):
         for wanted in _HEAD_BYTES, _WIDE_HEAD_BYTES:
             self._bytes.seek(start)
             head = self._bytes.read(wanted)
-            ends, is_all = np.append(0, self._encoding.line_ends(head)), len(head) < wanted
+            ends, is_all = np.append(0, line_ends(head)), len(head) < wanted
             if is_all or ends[-1] > wanted // 2:
                 break
         if is_all and (not self._follow or self.position):
             ends = np.append(ends, len(head))
         if len(ends) == 1 and not is_all:
             raise InputError(f"its first line is longer than the limit of {wanted:,} bytes")
-        text = head[: ends[-1]].decode(self._encoding.name, errors="replace")
+        text = head[: ends[-1]].decode(errors="replace")
         if not text.strip() and is_all:
             return None
         try:
@@ -93,17 +94,21 @@ class CsvFiles(RecordFiles):
         time_zone: str | None = None,
         repeated_hour: RepeatedHour | None = None,
         encoding: str = "utf-8",
+        errors: str = "strict",
         follow: bool = False,
+        if_replaced: IfReplaced = "stop",
+        poll_s: float | None = None,
         max_line_bytes: int = 16 << 20,
         s3: S3 | None = None,
     ) -> None:
-        super().__init__(paths, emits, encoding, max_line_bytes, follow=follow, s3=s3)
+        line_format = LineFormat(Encoding.of(encoding, errors), max_line_bytes)
+        super().__init__(paths, emits, line_format, Tracking.of(follow, if_replaced, poll_s), s3)
         if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
             raise DefinitionError(f"separator is one ASCII character, not {separator!r}")
         self._separator, self._columns = separator, columns
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
 
-    def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
+    def _pieces_of(self, file: InputFile) -> Sequence[int]:
         return [0]
 
     def _decoder_for(self, schema: Schema, layout: Any, hour: RepeatedHour | None) -> Decoder:

@@ -9,26 +9,26 @@ from functools import reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from raystorm.connectors.files.encodings import Encoding
+from raystorm.connectors.files.lines import line_ends
 from raystorm.data.batches import Indices, Mask
 
 Bits = NDArray[np.uint64]
 
 
-def record_ends(data: bytes, encoding: Encoding, separators: str) -> Indices:
+def record_ends(data: bytes, separators: str) -> Indices:
     """`data` starts with a record. A cell may start after any of `separators`."""
-    ends = encoding.line_ends(data)
-    if '"'.encode(encoding.name) not in data:
+    ends = line_ends(data)
+    if b'"' not in data:
         return ends
-    units = np.frombuffer(data, f"u{encoding.width}", len(data) // encoding.width)
-    edges = np.frombuffer(f'"\r\n{separators}'.encode(encoding.name), units.dtype)
+    units = np.frombuffer(data, np.uint8)
+    edges = np.frombuffer(f'"\r\n{separators}'.encode(), np.uint8)
     quoting = _Quoting(units, edges)
     if quoting.opens_only_cells and not quoting.hides_a_line_end:
         return ends
     quotes: Indices = np.flatnonzero(units == edges[0])
     if not quoting.opens_only_cells:
         quotes = _openings_and_closings(quotes, units, edges)
-    return ends[np.searchsorted(quotes, ends // encoding.width) & 1 == 0]
+    return ends[np.searchsorted(quotes, ends) & 1 == 0]
 
 
 def is_well_quoted(data: bytes, separator: str) -> bool:

@@ -1,55 +1,66 @@
 """What all sources of files share: finding the files, and opening their partitions."""
 
 import os
+import shlex
+import time
+import uuid
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
 
-from raystorm.connectors.files.file_bytes import InputFile, quoted, unquoted
-from raystorm.connectors.files.file_history import FileHistory
-from raystorm.connectors.files.known_files import KnownFile, KnownFiles
+from raystorm.connectors.files.catalog import Catalog, FileRecord, place_of
+from raystorm.connectors.files.file_bytes import ChangedError, InputFile
+from raystorm.connectors.files.file_reader import FileReader, split
 from raystorm.connectors.files.lines import reading
-from raystorm.connectors.files.partition_names import KnownName, partition_of, place_of
-from raystorm.connectors.files.paths import FilePattern, S3Pattern
+from raystorm.connectors.files.paths import Paths, Pattern, is_within, real_path
+from raystorm.connectors.files.progress import Progress
 from raystorm.connectors.files.storage import S3, at_start, storage_of
-from raystorm.errors import DefinitionError
+from raystorm.connectors.files.tracker import Tracker, Tracking
+from raystorm.errors import DefinitionError, InputError
+from raystorm.space.records import GuardError
 from raystorm.space.space import Space
 from raystorm.topology.context import Context
-from raystorm.topology.sources import Position, Reader, Replay, Source
+from raystorm.topology.sources import Placement, Position, Reader, Replay, Source
 
 PathLike = str | os.PathLike[str]
 
+_POLL_S = 0.04
 _TIDYING_S = 3600.0
+#: What each process makes for itself.
+_CACHED = "_tracker", "_complete"
 
 
 class FileSource(Source):
     replay: Replay = "transactional"
     reads_in_parallel = True
-    unlisted_are_gone = True
+    announces_changes = True
+    #: Whether a file of this format can gain rows once some have been read.
+    _is_appendable = True
 
-    def __init__(self, names: Sequence[str], *, follow: bool, s3: S3 | None) -> None:
+    def __init__(self, names: Sequence[str], tracking: Tracking, s3: S3 | None) -> None:
         self._s3 = s3
-        self._patterns: list[FilePattern | S3Pattern] = []
+        self._patterns: list[Pattern] = []
         for name in names:
             if isinstance(storage := storage_of(name, self._s3), S3):
                 self._s3 = storage
-                self._patterns.append(S3Pattern(name, storage))
-            else:
-                self._patterns.append(FilePattern(name))
+            self._patterns.append(Pattern(name, storage if isinstance(storage, S3) else None))
         # Another node of a cluster may lack the files, or have others at the same paths.
-        self.on_driver_node = bool(self._disk_patterns)
-        self._follow = follow
-        self.bounded = not (follow and names)
-        self._space_folder: str | None = None
+        self.on_driver_node = Paths(self._patterns).has_disk
+        self._tracking, self._follow = tracking, tracking.follow
+        self.bounded = not (self._follow and names)
+        self._space: Space | None = None
+        self._placement = Placement("", "files")
+        #: Sets the catalog of a run that does not resume apart from that of the run before.
+        self._run = ""
+        #: Folders inside the paths that the topology itself writes to, and so does not read.
+        self._sink_folders: list[str] = []
         self._context: Context | None = None
-        self._known: KnownFiles | None = None
-        self._history: FileHistory | None = None
-        self._next_tidying = 0.0
-        #: Files that had been rotated out of the patterns when this run first saw them.
-        self._strays: set[str] = set()
-        self._matched: set[str] = set()
-        #: By name and size, so that a file that has not changed is not opened at each listing.
-        self._pieces: dict[tuple[str, int], Sequence[int]] = {}
+        self._next_poll = self._next_tidying = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _CACHED}
 
     @classmethod
     def _names_of(cls, paths: Sequence[PathLike]) -> list[str]:
@@ -58,106 +69,196 @@ class FileSource(Source):
             raise DefinitionError(f"{kind} takes one or more paths, as in {kind}(*paths)")
         return list(dict.fromkeys(os.fsdecode(path) for path in paths))
 
+    def use_placement(self, placement: Placement) -> None:
+        self._context = None
+        self._placement, self._run = placement, "" if placement.resumes else uuid.uuid4().hex
+        self._sink_folders = []
+        for given, example in placement.outputs:
+            folder = real_path(given)
+            for pattern in (p for p in self._patterns if p.covers(f"{folder}/{example}")):
+                if is_within(pattern.start()[0], folder):
+                    raise DefinitionError(
+                        f"source {placement.name!r} would read the files that this topology "
+                        f"writes to {folder!r}; give the sink a folder of its own"
+                    )
+                self._sink_folders.append(folder)
+
     def use_space(self, space: Space) -> None:
-        self._space_folder = os.path.join(os.path.realpath(space.location), "")
-        self._known = KnownFiles(space, self._follow) if self._disk_patterns else None
-        self._strays, self._matched = set(), set()
+        self._space = space
+        self._forget_cached()
 
     def prepare(self, context: Context) -> None:
-        self._context = context
-        self._tidy()
+        self._context, self._next_poll, self._next_tidying = context, 0.0, 0.0
+        # One object may serve as two sources.
+        self._placement = self._placement._replace(name=context.component)
+        self._forget_cached()
+        if self._progress and self._run and self._is_lister:
+            self._progress.drop_other_runs(self._prefix)
 
     def partitions(self) -> list[str]:
-        self._history = None
+        """A source that does not follow leaves out the files that it has read to their end."""
+        tracker, progress, space = self._tracker, self._progress, self._space
+        catalog = tracker.catalog
+        catalog.catch_up()
+        if progress and not (catalog.version or self._run):
+            with suppress(GuardError):
+                progress.import_old_records(catalog)
+        with at_start():
+            tracker.start(os.path.realpath(space.location) if space and space.is_folder else "")
         self._tidy()
-        # A followed file may vanish for a while. One that is missing at the start is a mistake.
-        with self._listing():
-            for pattern in () if self._context else self._patterns:
-                pattern.check(may_match_later=self._follow)
-        files = dict.fromkeys(self._files())
-        with self._listing():
-            pieces = {file: self._pieces.get(file) or self._look_into(*file) for file in files}
-        if self._context:
-            self._pieces = pieces
-        names = (partition_of(name, i) for (name, _), indices in pieces.items() for i in indices)
-        return list(dict.fromkeys(names))
+        done = progress.committed() if progress and not (self._follow or self._run) else {}
+        names = []
+        for path in tracker.order():
+            partitions, stamp = (record := catalog.by_path[path]).partitions, record.stamp
+            for partition in partitions:
+                if split(done.get(partition))[0] != stamp:
+                    names += partitions
+                    break
+        return names
+
+    def changed_partitions(self) -> list[str]:
+        if (now := self._now()) < self._next_poll and self._context:
+            return []
+        self._next_poll, catalog = now + _POLL_S, self._tracker.catalog
+        catalog.catch_up()
+        if self._is_lister:
+            self._tracker.poll()
+            self._tidy()
+        records = filter(None, map(catalog.by_name.get, catalog.changed))
+        names = [name for r in records if r.gone_since is None for name in r.partitions]
+        catalog.changed = {}
+        return [name for name in names if name not in self._complete]
 
     def open(self, partition: str, position: Position) -> Reader:
-        name, index = self.place_of(partition)
-        # Another topology, or this one before a reset, may be why the space knows it.
-        if position is None and name in self._strays and not self._has_reached(name):
-            return _Nothing()
-        return self._open(self._file(name), index, position)
+        return FileReader(
+            self._tracker,
+            _Format(self),
+            place_of(partition),
+            position,
+            follow=self._follow,
+            on_complete=partial(self._complete.add, partition),
+        )
+
+    def settle(self, path: PathLike, from_line: int | None) -> None:
+        """Read the file at this path as a new one, from this line on or, with None, from its end.
+
+        It does what `raystorm space settle` does. Call it after `use_space`.
+        """
+        self._tracker.catalog.add_ruling(real_path(os.fsdecode(path)), from_line)
 
     def place_of(self, partition: str) -> tuple[str, int]:
         return place_of(partition)
 
+    def close(self) -> None:
+        if "_tracker" in vars(self):
+            self._tracker.close()
+
     @abstractmethod
-    def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]: ...
+    def _pieces_of(self, file: InputFile) -> Sequence[int]: ...
 
     @abstractmethod
     def _open(self, file: InputFile, index: int, position: Position) -> Reader: ...
 
-    @property
-    def _disk_patterns(self) -> list[FilePattern]:
-        return [pattern for pattern in self._patterns if isinstance(pattern, FilePattern)]
+    @abstractmethod
+    def _verify(self, file: InputFile, index: int, position: Position) -> None:
+        """Raise `ChangedError` unless the file has all that was read up to this position."""
 
-    def _has_reached(self, name: str) -> bool:
-        if self._context is None:
-            return False
-        self._history = self._history or FileHistory(self._context)
-        return self._history.has_reached(name)
-
-    def _tidy(self) -> None:
-        context, known = self._context, self._known
-        if context and known and context.now() >= self._next_tidying:
-            if context.task_index == 0:
-                FileHistory(context).forget_gone(known, context.now())
-            self._matched = set(filter(known.get, self._matched))
-            self._strays = set(filter(known.get, self._strays))
-            self._next_tidying = context.now() + _TIDYING_S
-
-    def _listing(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._context else at_start()
-
-    def _files(self) -> Iterator[tuple[str, int]]:
-        """The name and size of each."""
-        for file, size, matches in self._known.listing(self._disk_paths) if self._known else ():
-            if matches:
-                self._matched.add(file.name)
-                self._strays.discard(file.name)
-            elif file.name not in self._matched:
-                self._strays.add(file.name)
-            yield file.name, size
-        others = [p for p in self._patterns if isinstance(p, S3Pattern) or not self._known]
-        with self._listing():
-            yield from [(quoted(path), size) for path, size in self._matches(others)]
-
-    def _disk_paths(self) -> list[str]:
-        return [path for path, _ in self._matches(self._disk_patterns)]
-
-    def _matches(self, patterns: Iterable[FilePattern | S3Pattern]) -> Iterator[tuple[str, int]]:
-        for pattern in patterns:
-            for path, size in pattern.files():
-                if not (self._space_folder and path.startswith(self._space_folder)):
-                    yield path, size
-
-    def _look_into(self, name: str, size: int) -> Sequence[int]:
-        file = self._file(name)
-        file.can_wait = self._follow
-        with reading(file.path), suppress(FileNotFoundError):  # removed since it was listed
-            return self._pieces_of(file, size)
-        return ()
-
-    def _file(self, name: str) -> InputFile:
-        if self._known and (known := KnownName.of(name)):
-            return KnownFile(known, self._known, self._disk_paths)
-        return InputFile(name, storage_of(unquoted(name), self._s3))
+    @abstractmethod
+    def _from_line(self, file: InputFile, line: int | None) -> FileRecord:
+        """The file's record, changed so that only that line and later ones are read."""
 
     def _follows(self, file: InputFile) -> bool:
-        return self._follow and file.storage.files_grow
+        # A log that rotation has compressed is finished, even if its last line has no line end.
+        is_finished = file.record.is_copy and file.record.has_all_pieces
+        return self._follow and self._is_appendable and file.storage.files_grow and not is_finished
+
+    @cached_property
+    def _tracker(self) -> Tracker:
+        space, progress = self._space, self._progress
+        left_out = list(self._sink_folders)
+        catalog = Catalog(None, "", "")
+        if space and progress:
+            left_out.append(os.path.realpath(space.location))
+            catalog = Catalog(space.records, progress.files_bucket, self._prefix)
+        paths = Paths(self._patterns, left_out)
+        return Tracker(catalog, paths, _Format(self), self._tracking, self._now)
+
+    @cached_property
+    def _complete(self) -> set[str]:
+        """The segments of followed files that were read to their end, and so gain no lines."""
+        return set()
+
+    @property
+    def _progress(self) -> Progress | None:
+        return Progress(self._space.records, self._placement) if self._space else None
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self._placement.name}/{self._run}/" if self._run else f"{self._placement.name}/"
+
+    @property
+    def _is_lister(self) -> bool:
+        return self._context is None or self._context.task_index == 0
+
+    def _forget_cached(self) -> None:
+        for name in _CACHED:
+            vars(self).pop(name, None)
+
+    def _now(self) -> float:
+        return self._context.now() if self._context else time.time()
+
+    def _tidy(self) -> None:
+        is_due = self._tracker.catalog.gone and self._now() >= self._next_tidying
+        if is_due and (progress := self._progress):
+            with suppress(GuardError):
+                progress.forget_gone(self._tracker.catalog, time.time())
+            self._next_tidying = self._now() + _TIDYING_S if self._context else 0.0
 
 
-class _Nothing(Reader):
-    def read(self, max_rows: int, until: Position = None) -> None:
-        self.ended = True
+class _Format:
+    """A source's side of the tracker and of the readers."""
+
+    def __init__(self, source: FileSource) -> None:
+        self._source = source
+
+    def file_of(self, record: FileRecord) -> InputFile:
+        return InputFile(record, storage_of(record.path, self._source._s3))
+
+    def open(self, file: InputFile, piece: int, position: Position) -> Reader:
+        return self._source._open(file, piece, position)
+
+    def grows(self, record: FileRecord) -> bool:
+        return self._source._follows(self.file_of(record))
+
+    def with_pieces(self, record: FileRecord) -> FileRecord:
+        if record.size <= 0 or record.has_all_pieces:
+            return record
+        with reading(record.path):
+            pieces = sorted({*record.pieces, *self._source._pieces_of(self.file_of(record))})
+        return record._replace(pieces=pieces, has_all_pieces=bool(record.fingerprint.compression))
+
+    def from_line(self, record: FileRecord, line: int | None) -> FileRecord:
+        with reading(record.path):
+            return record if line == 1 else self._source._from_line(self.file_of(record), line)
+
+    def is_intact(self, record: FileRecord) -> bool:
+        progress = self._source._progress
+        try:
+            for piece, position in progress.reached_in(record) if progress else ():
+                if inner := split(position)[1]:
+                    with reading(record.path):
+                        self._source._verify(self.file_of(record), piece, inner)
+        except (ChangedError, InputError):
+            return False
+        return True
+
+    def refusal(self, path: str, problem: str) -> InputError:
+        space, placement = self._source._space, self._source._placement
+        way_on = 'Pass if_replaced="new" to read such a file from its start'
+        if space and placement.topology and placement.resumes:
+            words = ["raystorm", "space", "settle", space.location, *placement[:2], path]
+            way_on = (
+                "Put it back as it was, or say where to read it from: "
+                f"{shlex.join(words)} --from start (or end, or a line's number)"
+            )
+        return InputError(f"cannot read {path!r}: {problem}. {way_on}")

@@ -21,6 +21,12 @@ def folder_name(field: str, value: str | None) -> str:
     return name
 
 
+def disagree(path: str, other: str) -> bool:
+    """Whether their folders give one field two values, so that equal bytes are different rows."""
+    ours, theirs = _values_in(path), _values_in(other)
+    return any(theirs.get(field, text) != text for field, text in ours.items())
+
+
 def schema_in(path: str, schema: Schema, spelling: Spelling) -> Schema:
     """The schema of this file's records: the folders give the defaults of the fields they name."""
     fields = dict(schema.fields)

@@ -2,16 +2,16 @@
 
 import copy
 import re
-from collections.abc import Sequence
 from typing import Any, Self
 
 import pyarrow as pa
 
-from raystorm.connectors.files.file_bytes import InputFile
+from raystorm.connectors.files.encodings import Encoding
 from raystorm.connectors.files.file_source import PathLike
+from raystorm.connectors.files.lines import LineFormat
 from raystorm.connectors.files.records import Decoder, RecordFiles
-from raystorm.connectors.files.segments import segments_of
 from raystorm.connectors.files.storage import S3
+from raystorm.connectors.files.tracker import IfReplaced, Tracking
 from raystorm.data.decoding import JsonLines
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
@@ -35,15 +35,16 @@ class JsonLinesFiles(RecordFiles):
         time_zone: str | None = None,
         repeated_hour: RepeatedHour | None = None,
         encoding: str = "utf-8",
+        errors: str = "strict",
         follow: bool = False,
+        if_replaced: IfReplaced = "stop",
+        poll_s: float | None = None,
         max_line_bytes: int = 16 << 20,
         s3: S3 | None = None,
     ) -> None:
-        super().__init__(paths, emits, encoding, max_line_bytes, follow=follow, s3=s3)
+        line_format = LineFormat(Encoding.of(encoding, errors), max_line_bytes)
+        super().__init__(paths, emits, line_format, Tracking.of(follow, if_replaced, poll_s), s3)
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
-
-    def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
-        return segments_of(file, size, follow=self._follows(file))
 
     def narrowed(self, fields: Schema) -> Self | None:
         source = copy.copy(self)

@@ -1,7 +1,9 @@
-"""Cuts a stream of bytes into batches of lines, in bounded memory."""
+"""Cuts a stream of UTF-8 into batches of lines, in bounded memory.
+
+As with Python's `open`, a line ends with LF, CRLF or a CR alone.
+"""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raystorm.connectors.files.compression import DAMAGE
 from raystorm.connectors.files.encodings import Encoding
 from raystorm.connectors.files.storage import outages
 from raystorm.data.batches import Indices
@@ -19,9 +22,10 @@ from raystorm.errors import DefinitionError, InputError
 READ_BYTES = 4 << 20
 #: How much of its start is looked at to tell an input's encoding.
 HEAD_BYTES = 16
-GZIP_MAGIC = b"\x1f\x8b"
+# Temporaries for this much text stay in the processor's cache.
+_BLOCK_BYTES = 1 << 17
 _SMALLEST_READ_BYTES = 4 << 10
-# Arrow's strings stop at 2 GiB a batch, and a line can grow threefold on its way to UTF-8.
+# Arrow's strings stop at 2 GiB a batch, and `errors` can make a line four times as long.
 _HIGHEST_LINE_LIMIT = 256 << 20
 
 
@@ -42,13 +46,35 @@ class Lines(NamedTuple):
     ends: Indices
     #: Where the first starts in its input.
     offset: int
+    #: The input's own, for its `errors` and for messages.
     encoding: Encoding
     #: Whether they are just the line end of a line that was passed on without it.
     is_late_end: bool = False
 
     @property
     def text(self) -> pa.StringArray:
-        return self.encoding.decode(self.raw, self.ends, self.offset)[self.is_late_end :]
+        """Less their line ends."""
+        raw, ends = self.raw, self.ends
+        try:
+            _strings(raw, np.array([0, len(raw)], np.int32)).validate(full=True)
+        except pa.ArrowInvalid:
+            lines = bytes(raw).splitlines()[self.is_late_end :]
+            try:
+                str(raw, "utf-8", self.encoding.errors)  # Python's error says where
+            except UnicodeDecodeError as error:
+                raise self.encoding.refusal(bytes(raw), error, self.offset) from None
+            return pa.array(
+                [line.decode(errors=self.encoding.errors) for line in lines], pa.string()
+            )
+        octets = np.frombuffer(raw, np.uint8)
+        # Lines and their line ends take turns in these offsets.
+        offsets = np.zeros(2 * len(ends) + 1, np.int32)
+        offsets[2::2] = ends
+        stops = ends - (octets[ends - 1] == ord("\n"))
+        stops -= (stops > offsets[:-1:2]) & (octets[stops - 1] == ord("\r"))
+        offsets[1::2] = stops
+        wanted = np.arange(2 * self.is_late_end, 2 * len(ends), 2, dtype=np.int32)
+        return _strings(raw, offsets).take(wanted)
 
 
 class LineCutter:
@@ -109,7 +135,7 @@ class LineCutter:
             self._ends = self._find_ends(self._data)
 
     def _find_ends(self, data: bytes) -> Indices:
-        return self._encoding.line_ends(data)
+        return line_ends(data)
 
     def _check_lengths(self, ends: Indices) -> None:
         lengths = np.diff(ends, prepend=0)
@@ -121,12 +147,29 @@ class LineCutter:
             )
 
 
+def line_ends(data: bytes) -> Indices:
+    """The offset just past each line end. A last CR is none yet, since an LF may follow."""
+    octets, has_cr = np.frombuffer(data, np.uint8), b"\r" in data
+    ends = [np.zeros(0, np.intp)]
+    for start in range(0, len(octets), _BLOCK_BYTES):
+        block = octets[start : start + _BLOCK_BYTES + 1]
+        is_end = block == ord("\n")
+        if has_cr:
+            is_end[:-1] |= (block[:-1] == ord("\r")) & ~is_end[1:]
+        ends.append(np.flatnonzero(is_end[:_BLOCK_BYTES]) + (start + 1))
+    return np.concatenate(ends)
+
+
+def _strings(data: memoryview, offsets: Indices) -> pa.StringArray:
+    return pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+
+
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Turn whatever is wrong with an input into one line that names it."""
     try:
         with outages(name):
             yield
-    except (InputError, OSError, EOFError, zlib.error) as error:
+    except (InputError, EOFError, *DAMAGE) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {name!r}: {cause}") from None

@@ -5,7 +5,6 @@ its rows were read, and a hash of the file's footer, which shows if the file was
 """
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +15,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raystorm.connectors.files import hive
+from raystorm.connectors.files.catalog import FileRecord
 from raystorm.connectors.files.file_bytes import ChangedError, InputFile
 from raystorm.connectors.files.file_source import FileSource, PathLike
 from raystorm.connectors.files.lines import reading
@@ -27,6 +27,7 @@ from raystorm.connectors.files.repeated_hour import (
     is_repeated_hour,
 )
 from raystorm.connectors.files.storage import S3
+from raystorm.connectors.files.tracker import IfReplaced, Tracking
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
 from raystorm.errors import EmitError, InputError
@@ -44,6 +45,8 @@ class ParquetFiles(FileSource):
     `time_zone` is that of times which are stored without one. Other options are as in `CsvFiles`.
     """
 
+    _is_appendable = False
+
     def __init__(
         self,
         *paths: PathLike,
@@ -53,9 +56,11 @@ class ParquetFiles(FileSource):
         time_zone: str | None = None,
         repeated_hour: RepeatedHour | None = None,
         follow: bool = False,
+        if_replaced: IfReplaced = "stop",
+        poll_s: float | None = None,
         s3: S3 | None = None,
     ) -> None:
-        super().__init__(self._names_of(paths), follow=follow, s3=s3)
+        super().__init__(self._names_of(paths), Tracking.of(follow, if_replaced, poll_s), s3)
         self.emits = Schema.of(emits)
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
 
@@ -68,10 +73,16 @@ class ParquetFiles(FileSource):
         with reading(file.path), _arrow_errors():
             return _RunReader(file, index, self.emits, self._spelling, position)
 
-    def _pieces_of(self, file: InputFile, size: int) -> Sequence[int]:
-        # Spark and Dask keep notes such as `_SUCCESS` and `_metadata` beside their files.
-        if os.path.basename(file.path).startswith("_") and not file.path.endswith(".parquet"):
-            return []
+    def _verify(self, file: InputFile, index: int, position: Position) -> None:
+        self._open(file, index, position).close()
+
+    def _from_line(self, file: InputFile, line: int | None) -> FileRecord:
+        if line is not None:
+            raise InputError("a Parquet file has no lines; settle it with --from start or end")
+        return file.record._replace(pieces=(), has_all_pieces=True)
+
+    def _pieces_of(self, file: InputFile) -> Sequence[int]:
+        size = file.record.size
         with _arrow_errors(), file.open_for_arrow() as stream:
             if self._follow and (size < 12 or stream.read_at(4, size - 4) != _MAGIC):
                 return []
@@ -92,10 +103,11 @@ class _RunReader(Reader):
         self._digest = _digest_of_footer(self._file, metadata.serialized_size)
         rows, digest = position or (0, self._digest)
         self._rows: int = rows
-        run = _runs(metadata).get(index)
-        if digest != self._digest or run is None:
+        if digest != self._digest:
             raise ChangedError
-        self._first_row = sum(metadata.row_group(group).num_rows for group in range(index))
+        # A file that was replaced before it was read may lack this run.
+        run = _runs(metadata).get(index, [])
+        self._first_row = sum(metadata.row_group(g).num_rows for g in range(index if run else 0))
         self._total = sum(metadata.row_group(group).num_rows for group in run)
         self._batches = self._columns.stored(run)
         self._repeated_hours = RepeatedHours()

@@ -1,6 +1,5 @@
-"""The bytes of a pipe, plain or gzipped, in waits that the end of the run cuts short."""
+"""The bytes of a pipe, plain or compressed, in waits that the end of the run cuts short."""
 
-import gzip
 import queue
 import sys
 import threading
@@ -9,8 +8,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from raystorm.connectors.files.encodings import Encoding
-from raystorm.connectors.files.lines import GZIP_MAGIC, HEAD_BYTES
+from raystorm.connectors.files.compression import MAGIC_BYTES, compression_of, decompressed
+from raystorm.connectors.files.encodings import tells_encoding
+from raystorm.connectors.files.lines import HEAD_BYTES
 from raystorm.connectors.files.paths import STANDARD_INPUT
 
 Result = TypeVar("Result")
@@ -34,7 +34,7 @@ class PipeReader:
         threading.Thread(target=self._pump, args=(path,), name="pipe", daemon=True).start()
 
     def head(self) -> bytes:
-        while not (self._ended or Encoding.is_told_by(bytes(self._data))):
+        while not (self._ended or tells_encoding(bytes(self._data))):
             self._take()
         return bytes(self._data[:HEAD_BYTES])
 
@@ -75,8 +75,7 @@ def _chunks_of(path: str) -> Iterator[bytes]:
     # Not through `sys.stdin`, which Python cannot close at exit while a thread waits in it.
     own = path != STANDARD_INPUT
     with open(path if own else sys.stdin.fileno(), "rb", closefd=own) as pipe:
-        zipped = pipe.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC)
-        content = gzip.GzipFile(fileobj=pipe) if zipped else pipe
+        content = decompressed(pipe, compression_of(pipe.peek(MAGIC_BYTES)))
         yield from iter(partial(content.read1, _CHUNK_BYTES), b"")
 
 

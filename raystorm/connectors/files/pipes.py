@@ -15,6 +15,7 @@ from functools import cached_property, partial
 
 import pyarrow as pa
 
+from raystorm.connectors.files.encodings import Transcoder, mark_length
 from raystorm.connectors.files.lines import LineCutter, LineFormat, reading
 from raystorm.connectors.files.paths import STANDARD_INPUT
 from raystorm.connectors.files.pipe_reader import PipeReader, StoppedError, keep_trying
@@ -77,7 +78,7 @@ class Pipe:
 
     @property
     def _spool_bytes(self) -> int:
-        # A line can grow threefold on its way to UTF-8, and the longest must still fit.
+        # `errors` can make a line four times as long, and the longest must still fit.
         return max(_SPOOL_BYTES, 8 * self._format.max_line_bytes)
 
     def _note(self, name: str) -> dict[str, str]:
@@ -98,9 +99,18 @@ class Pipe:
 
     def _copy(self, stream: Stream, stopped: threading.Event) -> None:
         pipe_reader = PipeReader(self._path, stopped)
-        encoding, mark_bytes = self._format.encoding.for_file(pipe_reader.head())
-        pipe_reader.skip(mark_bytes)
-        cutter = LineCutter(pipe_reader.read, encoding, mark_bytes, self._format.max_line_bytes)
+        encoding = self._format.encoding.for_input(head := pipe_reader.head())
+        transcoder = None if encoding.is_utf8 else Transcoder(encoding)
+        pipe_reader.skip(start := mark_length(head))
+
+        def read(size: int) -> bytes:
+            while transcoder:
+                chunk = pipe_reader.read(size)
+                if (text := transcoder.to_utf8(chunk, final=not chunk)) or not chunk:
+                    return text
+            return pipe_reader.read(size)
+
+        cutter = LineCutter(read, encoding, start, self._format.max_line_bytes)
         while lines := cutter.next(_ROWS_PER_WRITE, follow=False):
             batch = pa.record_batch([lines.text], names=["line"])
             keep_trying(partial(stream.write, batch, timeout_s=0.2), StreamFullError, stopped)

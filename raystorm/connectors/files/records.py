@@ -1,4 +1,4 @@
-"""What JSON lines and CSV share: records are cut like lines, and then decoded.
+"""What text, JSON lines and CSV share: records are cut like lines, and then decoded.
 
 Decoding is normally done by the reader, where a bad record stops the topology. `raw` and `decoder`
 part the two, so that a bolt or a Trident step does it, and can make a dead letter of one.
@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from raystorm.connectors.files import hive
-from raystorm.connectors.files.encodings import Encoding
+from raystorm.connectors.files.catalog import FileRecord
 from raystorm.connectors.files.file_bytes import InputFile
 from raystorm.connectors.files.file_source import FileSource, PathLike
 from raystorm.connectors.files.lines import READ_BYTES, LineCutter, LineFormat, Lines, reading
@@ -27,15 +27,16 @@ from raystorm.connectors.files.repeated_hour import (
     Surroundings,
     is_repeated_hour,
 )
-from raystorm.connectors.files.segments import SegmentReader
+from raystorm.connectors.files.segments import SegmentReader, segments_of
 from raystorm.connectors.files.storage import S3
+from raystorm.connectors.files.tracker import Tracking
 from raystorm.data.decoding import DecodeError
 from raystorm.data.groups import group_rows
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.spelling import RepeatedHour, Spelling
 from raystorm.errors import DefinitionError, InputError
 from raystorm.topology.functions import batch_bolt
-from raystorm.topology.sources import Position, Reader
+from raystorm.topology.sources import Position
 
 #: `layout` is what else the decoder must know of the file, such as its encoding and its columns.
 _RAW = Schema.of({"record": bytes, "file": str, "offset": int, "layout": str})
@@ -70,12 +71,15 @@ class RecordReader(SegmentReader):
                 if batch := self._repeated_hours.settle(partial(self._decode, lines), around):
                     return batch
             line = self._lines_before(lines.offset) + error.line
+            bad = b"".join(bytes(lines.raw).splitlines()[error.line - 1 : error.line])
+            if lines.encoding.errors == "strict" and bad.decode(errors="ignore").encode() != bad:
+                raise DecodeError(line, lines.encoding.problem("the text")) from None
             raise DecodeError(line, error.problem, error.field) from None
 
     def _decode(self, lines: Lines, hour: RepeatedHour | None = None) -> pa.RecordBatch:
         if hour not in self._decoders:
             self._decoders[hour] = self._source._decoder_for(self._schema, self._layout, hour)
-        return self._decoders[hour].decode(_as_utf8(bytes(lines.raw), lines.encoding.name))
+        return self._decoders[hour].decode(lines.encoding.repaired(bytes(lines.raw)))
 
     def _surroundings(self, offset: int) -> Surroundings:
         return self._source._reread(self._file, 0, offset), self._source._reread(self._file, offset)
@@ -87,9 +91,9 @@ class RecordReader(SegmentReader):
             pa.Array.from_buffers(pa.binary(), rows, buffers),
             pa.repeat(self._file.path.encode(errors="replace").decode(), rows),
             pa.array(offsets[:-1] + lines.offset),
-            pa.repeat(json.dumps([lines.encoding.name, self._layout]), rows),
+            pa.repeat(json.dumps(["utf-8", self._layout]), rows),
         ]
-        return pa.record_batch(columns, schema=_RAW.arrow)
+        return pa.record_batch(columns, schema=_RAW.arrow)[lines.is_late_end :]
 
     def _lines_before(self, offset: int) -> int:
         """Counted only for an error, since a segment does not know what came before it."""
@@ -98,35 +102,37 @@ class RecordReader(SegmentReader):
         cutter = LineCutter(self._read_bytes, self._encoding, 0, READ_BYTES + offset)
         count, last = 0, b""
         while lines := cutter.next(READ_BYTES, follow=False):
-            count, last = count + len(lines.ends), bytes(lines.raw[-self._encoding.width :])
+            count, last = count + len(lines.ends), bytes(lines.raw[-1:])
         # A byte-order mark is no line.
-        return count - (last not in (b"", self._encoding.lf, self._encoding.cr))
+        return count - (last not in (b"", b"\n", b"\r"))
 
 
 class RecordFiles(FileSource):
     _reader = RecordReader
+    _reads_pipes = False
     _spelling: Spelling
 
     def __init__(
         self,
         paths: Sequence[PathLike],
         emits: SchemaLike,
-        encoding: str,
-        max_line_bytes: int,
-        *,
-        follow: bool,
+        line_format: LineFormat,
+        tracking: Tracking,
         s3: S3 | None,
     ) -> None:
         names = self._names_of(paths)
-        for name in filter(is_pipe, names):
+        self._pipe_paths = list(filter(is_pipe, names))
+        for name in () if self._reads_pipes else self._pipe_paths:
             raise DefinitionError(f"{name!r} is a pipe, and only rs.TextFiles reads those")
-        super().__init__(names, follow=follow, s3=s3)
+        super().__init__([name for name in names if name not in self._pipe_paths], tracking, s3)
         self.emits = self._schema = Schema.of(emits)
-        self._format = LineFormat(Encoding(encoding), max_line_bytes)
+        self._format = line_format
         self._is_raw = False
 
     def raw(self) -> Self:
         """The same source with its records left as bytes, for `decoder`."""
+        if self._pipe_paths:
+            raise DefinitionError("a pipe cannot be read raw; pass errors= to get past bad bytes")
         source = copy.copy(self)
         source.emits, source._is_raw = _RAW, True
         return source
@@ -142,12 +148,23 @@ class RecordFiles(FileSource):
 
         return decode
 
-    def _open(self, file: InputFile, index: int, position: Position) -> Reader:
+    def _open(self, file: InputFile, index: int, position: Position) -> SegmentReader:
         return self._reader(self, file, index, position)
+
+    def _pieces_of(self, file: InputFile) -> Sequence[int]:
+        return segments_of(file, self._format.encoding)
+
+    def _verify(self, file: InputFile, index: int, position: Position) -> None:
+        with closing(self._open(file, index, position)) as reader:
+            reader.verify()
+
+    def _from_line(self, file: InputFile, line: int | None) -> FileRecord:
+        with closing(self._open(file, 0, None)) as reader:
+            return file.record._replace(skip=reader.offset_of_line(line))
 
     def _reread(self, file: InputFile, start: int, stop: float = math.inf) -> Iterator[Decode]:
         """The records that start between these offsets, read apart from any task's own reader."""
-        for index in self._pieces_of(file, file.size()):
+        for index in file.record.pieces:
             with closing(self.raw()._open(file, index, None)) as reader:
                 while (batch := reader.read(_REREAD_ROWS)) is not None:
                     low, high = np.searchsorted(batch["offset"].to_numpy(), [start, stop])
@@ -169,7 +186,7 @@ class RecordFiles(FileSource):
         path = batch["file"][0].as_py()
         try:
             decoder = self._decoder_for(self._schema_of(path), layout, hour)
-            return decoder.decode(_as_utf8(data, encoding))
+            return decoder.decode(self._format.encoding.repaired(_as_utf8(data, encoding)))
         except DecodeError as error:
             place = f"{path!r}, at or after byte {batch['offset'][0].as_py():,}"
             raise InputError(f"{place}: {str(error).partition(': ')[2]}") from None
@@ -184,6 +201,7 @@ class RecordFiles(FileSource):
 
 
 def _as_utf8(data: bytes, encoding: str) -> bytes:
+    """Dead letters that 0.1.0 stored are in the encoding of their file."""
     try:
         return data if encoding == "utf-8" else data.decode(encoding).encode()
     except UnicodeDecodeError as error:

@@ -1,26 +1,30 @@
 """Reads the lines of one segment of a file, and can resume there in any later run.
 
-Segment k has the lines that start in the k-th run of `SEGMENT_BYTES`. So segments depend on
-nothing but the file, and one that has grown only has more of them. A gzipped file is one segment,
-unless it was plain when it was first seen.
+Segment k has the lines that start in the k-th run of `SEGMENT_BYTES`, and a file's last segment has
+all the rest. A file gains segments as it grows, but only while it is plain UTF-8: any other can be
+read only from its start.
 
-A position is `[offset, digest]`: where the next line starts, and a hash of the segment up to
-there. Opening at a position hashes those bytes again, which shows any change to them. A file
-that was found to have no line yet is at `[]`, which tells a later run that it was begun.
+A position is `[offset, digest]`: where the next line starts, in the text as decompressed and turned
+into UTF-8, and a hash of the segment up to there. Opening at a position hashes those bytes again,
+which shows any change to them. A segment with no line yet is at `[]`.
 """
 
 import math
+from abc import abstractmethod
+from collections.abc import Sequence
 
 import pyarrow as pa
 import xxhash
 
-from raystorm.connectors.files.encodings import Encoding
+from raystorm.connectors.files.catalog import FileRecord
+from raystorm.connectors.files.encodings import Encoding, mark_length, tells_encoding
 from raystorm.connectors.files.file_bytes import (
+    Bytes,
     ChangedError,
-    GzipBytes,
-    GzippedError,
     InputFile,
     PlainBytes,
+    TranscodedBytes,
+    content_of,
 )
 from raystorm.connectors.files.lines import (
     HEAD_BYTES,
@@ -28,6 +32,7 @@ from raystorm.connectors.files.lines import (
     LineCutter,
     LineFormat,
     Lines,
+    line_ends,
     reading,
 )
 from raystorm.errors import InputError
@@ -36,35 +41,27 @@ from raystorm.topology.sources import Position, Reader
 #: Stored positions depend on this, so it never changes.
 SEGMENT_BYTES = 8 << 20
 _SEARCH_BYTES = 64 << 10
+#: Starts the digest of transcoded text. 0.1.0 had none, and counted bytes in the file's encoding.
+_TRANSCODED = "t"
 
 
-def segments_of(file: InputFile, size: int, *, follow: bool) -> range:
-    if size >= SEGMENT_BYTES // 2 and _is_one_piece(file):
-        size = 0
-    # A growing file's next segment is named early, so that it has a reader when lines reach it.
-    size += SEGMENT_BYTES // 2 if follow else 0
-    return range(size // SEGMENT_BYTES + 1)
+def segments_of(file: InputFile, encoding: Encoding) -> Sequence[int]:
+    count = file.record.size // SEGMENT_BYTES + 1
+    if count <= max(len(file.record.pieces), 1) or file.compression():
+        return [0]
+    return range(count if encoding.for_input(file.read_at(0, HEAD_BYTES)).is_utf8 else 1)
 
 
-def unread_bytes(file: InputFile, index: int, position: Position) -> int | None:
-    """None for a gzipped file, whose length shows only when it is read."""
-    if _is_one_piece(file):
+def unread_bytes(record: FileRecord, index: int, position: Position) -> int | None:
+    """None for a compressed file, whose length shows only when it is read."""
+    if record.fingerprint.compression:
         return None
-    start = index * SEGMENT_BYTES
-    end = min(file.plain_bytes or file.size(), start + SEGMENT_BYTES)
-    return max(end - (position[0] if position else start), 0)
-
-
-def _is_one_piece(file: InputFile) -> bool:
-    return file.is_gzip() and file.plain_bytes is None
+    is_last = index + 1 >= len(record.pieces)
+    end = record.size if is_last else (index + 1) * SEGMENT_BYTES
+    return max(end - (position[0] if position else max(index * SEGMENT_BYTES, record.skip)), 0)
 
 
 class SegmentReader(Reader):
-    """Gives lines. A reader of records overrides `_to_batch`."""
-
-    #: Whether a file is one segment, even if it is not gzipped.
-    _reads_whole_files = False
-
     def __init__(
         self,
         file: InputFile,
@@ -78,90 +75,78 @@ class SegmentReader(Reader):
         self._file = file
         self._index = index
         self._format = line_format
-        self._follow = self._awaits_a_lost_file = follow
-        self._bytes: PlainBytes | GzipBytes = PlainBytes(file)
+        self._follow = follow
+        self._bytes: Bytes = PlainBytes(file)
         self._encoding = line_format.encoding
         self._cutter: LineCutter | None = None
         self._digest = xxhash.xxh3_64()
-        #: Lines that start here or later belong to the next segment.
-        self._stop = math.inf if self._reads_whole_files else (index + 1) * SEGMENT_BYTES
+        #: Where the lines of this segment and of the next may start.
+        self._bounds = index * SEGMENT_BYTES, (index + 1) * SEGMENT_BYTES
         #: Bytes from here on are out of sight, during a replay.
         self._horizon = math.inf
-        #: The last code unit that was passed on, or None before the first.
-        self._last_unit: bytes | None = None
+        #: The last byte that was passed on, or None before the first.
+        self._last_byte: bytes | None = None
+        self._until: tuple[Position, int] = None, 0
 
     def read(self, max_rows: int, until: Position = None) -> pa.RecordBatch | None:
-        self._file.can_wait = self._awaits_a_lost_file and until is None
         with reading(self._file.path):
-            try:
-                lines = self._next(max_rows, until)
-            except GzippedError:
-                self._cutter = None
-                return self.read(max_rows, until)
-            except ChangedError:
-                # The copy may end before what was read ahead from the original.
-                if self._cutter is None or until is not None or not self._file.is_copy:
-                    raise
-                self._cutter = None
-                return self.read(max_rows, until)
-            except FileNotFoundError:
-                if not self._file.can_wait:
-                    raise
-                self.ended = self._file.is_forgotten
-                return None
+            lines = self._next(max_rows, until)
             return None if lines is None else self._to_batch(lines)
+
+    def verify(self) -> None:
+        """Raise `ChangedError` unless the bytes before its position are as they were."""
+        self._open()
+
+    def offset_of_line(self, number: int | None) -> int:
+        """Where a line starts, counted from 1. None is the one after the last whole line."""
+        start, left = self._open_text() or 0, math.inf if number is None else number - 1
+        self._bytes.seek(start)
+        cutter = LineCutter(self._read_bytes, self._encoding, start, self._format.max_line_bytes)
+        while left and (lines := cutter.next(int(min(left, READ_BYTES)), follow=self._follow)):
+            left -= len(lines.ends)
+        return cutter.offset
 
     def close(self) -> None:
         self._bytes.close()
 
-    def _to_batch(self, lines: Lines) -> pa.RecordBatch:
-        return pa.record_batch([lines.text], names=["line"])
+    @property
+    def _stop(self) -> float:
+        """Lines that start here or later belong to the next segment."""
+        return self._bounds[1] if self._index + 1 < len(self._file.record.pieces) else math.inf
+
+    @abstractmethod
+    def _to_batch(self, lines: Lines) -> pa.RecordBatch: ...
 
     def _after_heading(self, start: int) -> int | None:
         """Where the first record starts, or None if that is not yet known."""
         return start
 
     def _next(self, max_rows: int, until: Position) -> Lines | None:
-        if until is not None and until in (self.position, []):
-            self.position = until
-            return None
-        if self._cutter is None and until is None and self._is_sealed():
-            self.ended = True
-            return None
-        horizon = math.inf if until is None else until[0]
+        self._horizon = math.inf
         cutter = self._cutter = self._cutter or self._open()
-        if cutter is not None and horizon < self._bytes.offset:
-            cutter = self._cutter = self._cutter_at(cutter.offset)
-        self._horizon = horizon
+        if until is not None and until != self._until[0]:
+            self._until = until, self._offset_of(until)
+            cutter = self._cutter = cutter and self._cutter_at(cutter.offset)
+        self._horizon = math.inf if until is None else self._until[1]
         follow = self._follow and until is None
         lines = None if cutter is None else self._cut(cutter, max_rows, follow=follow)
         if until is None:
-            if self.position is None and not self._index:
-                self.position = []
-            self.ended = lines is None and (not self._follow or self._is_complete())
-        elif self.position != until and (lines is None or self.position[0] >= horizon):
+            self._until = None, 0
+            self.ended |= lines is None and (not self._follow or self._is_complete())
+        elif cutter and cutter.offset == self._horizon and self._is_old(until):
+            self.position = until
+        elif self.position != until and (lines is None or self.position[0] >= self._horizon):
             raise ChangedError
         return lines
 
-    def _is_sealed(self) -> bool:
-        """Read to its end and then gzipped, or read past the end of the copy that replaced it."""
-        if not self.position:
-            return False
-        # To check a gzipped segment would unpack all that comes before it.
-        if (size := self._file.plain_bytes) is not None:
-            return bool(self.position[0] >= min(self._stop, size))
-        is_plain_copy = self._file.is_copy and not self._file.is_gzip()
-        return is_plain_copy and self.position[0] > self._file.size()
-
     def _is_complete(self) -> bool:
-        return self._last_unit == self._encoding.lf and self.position[0] >= self._stop
+        return self._last_byte == b"\n" and self.position[0] >= self._stop
 
     def _cut(self, cutter: LineCutter, max_rows: int, *, follow: bool) -> Lines | None:
         # A last line that had no line end was passed on as it was. All it may gain is that end.
-        last, encoding = self._last_unit, self._encoding
-        unfinished = last is not None and last != encoding.lf
-        if unfinished and last == encoding.cr:
-            unfinished = cutter.starts_with(encoding.lf)
+        unfinished = self._last_byte not in (None, b"\n")
+        if self._last_byte == b"\r":
+            unfinished = cutter.starts_with(b"\n")
         if not unfinished and cutter.offset >= self._stop:
             return None
         if unfinished:
@@ -170,64 +155,94 @@ class SegmentReader(Reader):
             lines = cutter.next(max_rows, follow=follow, stop=self._stop)
         if lines is None:
             return None
-        if unfinished and lines.text[0].as_py():
+        if unfinished and bytes(lines.raw).strip(b"\r\n"):
             raise InputError(
                 "its last line had no line end when it was read, and has since grown; "
                 "follow a file that is still being written"
             )
         self._digest.update(lines.raw)
-        self._last_unit = bytes(lines.raw[-encoding.width :])
-        self.position = [cutter.offset, self._digest.hexdigest()]
+        self._last_byte = bytes(lines.raw[-1:])
+        self.position = [cutter.offset, self._digest_text()]
         return lines._replace(is_late_end=unfinished)
 
     def _open(self) -> LineCutter | None:
-        """None if the segment has no first line yet."""
-        if isinstance(self._bytes, PlainBytes) and self._file.is_gzip():
-            if self._file.plain_bytes is None:
-                self._stop = math.inf
-            else:
-                self._follow = False
-            self._bytes = GzipBytes(self._file, follow=self._follow)
-        self._bytes.seek(0)
-        head = self._bytes.read(HEAD_BYTES)
-        start = None
-        if Encoding.is_told_by(head) or (head and not self._follow) or self.position:
-            self._encoding, start = self._format.encoding.for_file(head)
-        if start is not None and self._index:
-            start = self._first_line_start()
-        elif start is not None:
-            start = self._after_heading(start)
+        """None if the segment has no first line yet, or will have no more."""
+        # To check a segment of a compressed file would decompress all that comes before it.
+        if self._file.record.has_all_pieces and self.position and self.position[0] >= self._stop:
+            self.ended = self._file.compression() != "" and self._format.encoding.is_utf8
+            if self.ended:
+                return None
+        start = self._open_text()
+        if isinstance(self._bytes, TranscodedBytes) and len(self._file.record.pieces) > 1:
+            # Only 0.1.0 cut such a file into segments.
+            self._bounds = (
+                self._bytes.offset_of(self._bounds[0]),
+                self._bytes.offset_of(self._bounds[1]),
+            )
+        if start is not None:
+            start = self._first_line_start() if self._index else self._after_heading(start)
+        if start is not None:
+            start = max(start, self._file.record.skip)
         if not self.position:
             return None if start is None else self._cutter_at(start)
-        if start is None:
+        offset = self._offset_of(self.position)
+        if start is None or not self._hash_up_to(offset, start):
+            # It was read between a copy and a truncation, so nothing in the copy is new.
+            if not self._file.record.is_copy:
+                raise ChangedError
+            self.ended = True
+            return None
+        if self._digest_text() != self.position[1] and not self._is_old(self.position):
             raise ChangedError
-        self._verify(start, *self.position)
-        return self._new_cutter(self.position[0])
+        return self._new_cutter(offset)
+
+    def _open_text(self) -> int | None:
+        """Gives the offset after any byte-order mark, or None if too little has come to tell."""
+        self._bytes.close()
+        self._bytes = content_of(self._file, follow=self._follow)
+        head = self._bytes.read(HEAD_BYTES)
+        if not (tells_encoding(head) or (head and not self._follow) or self.position):
+            return None
+        self._encoding = self._format.encoding.for_input(head)
+        if not self._encoding.is_utf8:
+            self._bytes = TranscodedBytes(self._bytes, self._encoding, follow=self._follow)
+            head = self._bytes.read(HEAD_BYTES)
+        return mark_length(head)
 
     def _first_line_start(self) -> int | None:
-        width = self._encoding.width
-        first = self._index * SEGMENT_BYTES - width
-        for offset in range(first, first + SEGMENT_BYTES, _SEARCH_BYTES):
-            self._bytes.seek(offset)
-            # One unit more, to tell a CR from a CRLF.
-            data = self._bytes.read(_SEARCH_BYTES + width)
-            if len(ends := self._encoding.line_ends(data)):
-                return offset + int(ends[0])
+        first, stop = self._bounds[0] - 1, self._stop
+        while first < stop:
+            self._bytes.seek(first)
+            # One byte more, to tell a CR from a CRLF.
+            data = self._bytes.read(_SEARCH_BYTES + 1)
+            if len(ends := line_ends(data)):
+                return first + int(ends[0])
             if len(data) <= _SEARCH_BYTES:
                 break
+            first += _SEARCH_BYTES
         return None
 
-    def _verify(self, start: int, offset: int, digest: str) -> None:
+    def _hash_up_to(self, offset: int, start: int) -> bool:
+        """False if the text ends before there."""
         self._bytes.seek(start)
         self._digest.reset()
         while (left := offset - self._bytes.offset) > 0:
-            data = self._bytes.read(min(left, READ_BYTES))
-            if not data:
-                raise ChangedError
+            if not (data := self._bytes.read(min(left, READ_BYTES))):
+                return False
             self._digest.update(data)
-            self._last_unit = data[-self._encoding.width :]
-        if self._digest.hexdigest() != digest:
-            raise ChangedError
+            self._last_byte = data[-1:]
+        return True
+
+    def _digest_text(self) -> str:
+        return _TRANSCODED * (not self._encoding.is_utf8) + self._digest.hexdigest()
+
+    def _is_old(self, position: Position) -> bool:
+        return not (self._encoding.is_utf8 or position[1].startswith(_TRANSCODED))
+
+    def _offset_of(self, position: Position) -> int:
+        if isinstance(self._bytes, TranscodedBytes) and self._is_old(position):
+            return self._bytes.offset_of(position[0])
+        return position[0]
 
     def _cutter_at(self, offset: int) -> LineCutter:
         self._bytes.seek(offset)

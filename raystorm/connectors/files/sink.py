@@ -38,7 +38,7 @@ class FileSink(BatchBolt):
         self.interval_s, self.file_bytes = interval_s, file_bytes
         require_positive(self, whole=("file_bytes",), real=("interval_s",))
         self.writer = FileWriter(os.fsdecode(folder), format, partition_by, s3)
-        self.on_driver_node = self.writer.is_local
+        self.on_driver_node, self.file_output = self.writer.is_local, self.writer.output
         self.tick_s = min(interval_s / 10, 0.5)
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = 0

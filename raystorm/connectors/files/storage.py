@@ -3,12 +3,13 @@
 import errno
 import os
 import re
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.fs
@@ -28,6 +29,19 @@ _OUTAGE = re.compile(
 )
 
 
+class Stat(NamedTuple):
+    """An object in S3 has no inode."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def stat_of(found: os.stat_result) -> Stat:
+    return Stat(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
 class Disk:
     #: Whether a file can be appended to.
     files_grow = True
@@ -37,9 +51,6 @@ class Disk:
 
     def open_for_arrow(self, path: str) -> pa.NativeFile:
         return pa.OSFile(os.fsencode(path))
-
-    def size(self, path: str) -> int:
-        return os.path.getsize(path)
 
     def check_writable(self, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)
@@ -123,16 +134,14 @@ class S3:
     def open_for_arrow(self, path: str) -> pa.NativeFile:
         return self._client.open_input_file(_key(path))
 
-    def size(self, path: str) -> int:
-        with self.open_for_arrow(path) as file:
-            return file.size()
-
-    def sizes_at(self, path: str) -> dict[str, int]:
-        """The size of the object with this name or, if it is a folder, of each one below it."""
-        found = [self._client.get_file_info(_key(path))]
-        if found[0].type == pyarrow.fs.FileType.Directory:
-            found = self._client.get_file_info(pyarrow.fs.FileSelector(_key(path), recursive=True))
-        return {S3_SCHEME + each.path: each.size for each in found if each.is_file}
+    def objects_at(self, path: str, *, is_folder: bool = False) -> dict[str, Stat]:
+        """The object with this name or, if it is a folder, each one below it."""
+        now_ns = time.time_ns()
+        found = [] if is_folder else [self._client.get_file_info(_key(path))]
+        if is_folder or found[0].type == pyarrow.fs.FileType.Directory:
+            below = pyarrow.fs.FileSelector(_key(path), recursive=True, allow_not_found=True)
+            found = self._client.get_file_info(below)
+        return {S3_SCHEME + e.path: _stat_of_object(e, now_ns) for e in found if e.is_file}
 
     def check_writable(self, folder: str) -> None:
         """A listing shows a wrong address, bucket or key, even to one who may not list."""
@@ -167,7 +176,7 @@ class S3:
         self._client.delete_file(_key(path))
 
     def paths_in(self, folder: str) -> list[str]:
-        return list(self.sizes_at(folder))
+        return list(self.objects_at(folder))
 
     @cached_property
     def _client(self) -> pyarrow.fs.S3FileSystem:
@@ -188,6 +197,13 @@ class S3:
 
 Storage = Disk | S3
 DISK = Disk()
+
+
+def _stat_of_object(found: pyarrow.fs.FileInfo, now_ns: int) -> Stat:
+    # Times are whole seconds, so one that was written this second may change with no sign of it.
+    # With no ctime, it differs in the next listing, and what was read of it is then checked.
+    is_settled = found.mtime_ns + 10**9 <= now_ns
+    return Stat(0, found.size, found.mtime_ns, found.mtime_ns * is_settled)
 
 
 def storage_of(path: str, s3: S3 | None) -> Storage:

@@ -50,6 +50,12 @@ class FileWriter:
         """All that decides which files a table becomes."""
         return {"folder": self._folder, "format": self._format, "partition_by": self._partition_by}
 
+    @property
+    def output(self) -> tuple[str, str]:
+        """Its folder, and a path below that which is like those of its files."""
+        part = "" if self._partition_by is None else hive.folder_name(self._partition_by, "value")
+        return self._folder, os.path.join(part, f"{new_stem(0)}.{self._format}")
+
     def check_folder(self) -> None:
         try:
             # A full disk is an outage even at the start.

@@ -20,6 +20,8 @@ from raystorm.topology.sources import Position, Reader, Source
 
 _DISCOVERY_S = 2.0
 _REPLAY_POLL_S = 0.01
+#: Parked partitions keep this many readers, since opening one again checks what it had read.
+_PARKED_READERS = 256
 
 
 def own_partitions(task: TaskContext, now: Sequence[str] | None = None) -> list[str]:
@@ -54,9 +56,13 @@ class Partitions:
         self._positions: dict[str, Position] = {}
         self.names = own_partitions(task)
         self._unended = deque(self.names)
-        self._listed = set(self.names)
-        #: Those that fell silent and are no longer listed, such as deleted files.
-        self._absent: set[str] = set()
+        #: For a source that announces changes: every partition that any task has, and those of
+        #: this task that are not read until they are announced.
+        self._seen = set(task.graph.partitions[task.context.component])
+        self._parked: set[str] = set()
+        #: Oldest first, those of them that still have a reader, and that are not yet idle.
+        self._parked_open: dict[str, None] = {}
+        self._parked_active: dict[str, None] = {}
         self._next_discovery = 0.0
         #: Set where event time must know which partitions are silent.
         self.activity: Activity | None = None
@@ -83,11 +89,15 @@ class Partitions:
         if self.activity:
             # The file that is furthest behind holds every window open, so files are read in step.
             names = sorted(names, key=lambda name: self._source.place_of(name)[1])
-        self._unended, self._absent = deque(names), set()
+        self._unended = deque(names)
+        self._parked, self._parked_open, self._parked_active = set(), {}, {}
 
     def read(self, max_rows: int) -> SpoutBatch | None:
         """Rows from some partition and its position after them, or None if none has moved."""
-        if not self._source.bounded and self._task.host.now() >= self._next_discovery:
+        is_announced = self._source.announces_changes and not self._source.bounded
+        if is_announced:
+            self._take_announcements()
+        elif not self._source.bounded and self._task.host.now() >= self._next_discovery:
             self._discover()
         for _ in range(len(self._unended)):
             name = self._unended[0]
@@ -96,11 +106,10 @@ class Partitions:
             moved = batch.num_rows or self._positions.get(name) != before
             if self.activity:
                 self.activity.note(name, moved=bool(moved), ended=ended)
-            if ended:
+            if is_announced and (ended or not moved):
+                self._park(self._unended.popleft(), has_ended=ended)
+            elif ended:
                 self._unended.popleft()
-            elif not moved and self._is_absent(name):
-                self._absent.add(self._unended.popleft())
-                self._close(name)
             elif not moved or not self._source.bounded:
                 # A bounded partition is read to its end, so that few files are open at once.
                 self._unended.rotate(-1)
@@ -156,10 +165,32 @@ class Partitions:
             self._close(name)
         return batch, reader.ended
 
-    def _is_absent(self, name: str) -> bool:
-        is_gone = self._source.unlisted_are_gone and name not in self._listed
-        # It is read until it is idle, or it would hold the watermark.
-        return is_gone and (not self.activity or self.activity.is_idle(name))
+    def _park(self, name: str, *, has_ended: bool) -> None:
+        self._parked.add(name)
+        if not has_ended:
+            self._parked_open[name] = None
+            if self.activity:
+                self._parked_active[name] = None
+        if len(self._parked_open) > _PARKED_READERS:
+            del self._parked_open[oldest := next(iter(self._parked_open))]
+            self._close(oldest)
+
+    def _take_announcements(self) -> None:
+        changed = self._retry("partitions", self._source.changed_partitions)
+        for name in filter(self._parked.__contains__, changed):
+            self._parked.remove(name)
+            self._parked_open.pop(name, None)
+            self._parked_active.pop(name, None)
+            self._unended.append(name)
+        if unseen := [name for name in changed if name not in self._seen]:
+            self._seen.update(unseen)
+            self._add(own_partitions(self._task, unseen))
+        # A parked partition is as silent as one whose reads find nothing.
+        while self.activity and self._parked_active:
+            self.activity.note(name := next(iter(self._parked_active)), moved=False, ended=False)
+            if not self.activity.is_idle(name):
+                break
+            del self._parked_active[name]
 
     def _close(self, name: str) -> None:
         self._readers.pop(name).close()
@@ -168,10 +199,9 @@ class Partitions:
         self._next_discovery = self._task.host.now() + _DISCOVERY_S
         known = set(self.names)
         listed = self._retry("partitions", self._source.partitions)
-        own = own_partitions(self._task, listed)
-        fresh, self._listed = [name for name in own if name not in known], set(own)
-        self._unended += sorted(self._absent & self._listed)
-        self._absent -= self._listed
+        self._add([name for name in own_partitions(self._task, listed) if name not in known])
+
+    def _add(self, fresh: list[str]) -> None:
         self.names += fresh
         self._unended += fresh
         if self.activity:

@@ -1,8 +1,11 @@
+import gzip
+import hashlib
 import shutil
 from contextlib import closing
 
+import pyarrow as pa
 import pytest
-from raystorm_apps.analytics import log_format
+from raystorm_apps.analytics import access_log, log_format
 from raystorm_apps.analytics.access_log import AccessLog, line_counts
 from raystorm_apps.analytics.store import Store
 
@@ -15,8 +18,10 @@ def line(path="/", status=200, *, ip="89.162.139.2", method="GET", referrer="-",
 
 
 def parse(*lines, now=2e9, sites=()):
-    block = "".join(lines).encode(errors="surrogateescape")
-    return log_format.parse(block, now=now, secret=b"secret", sites=sites)
+    text = "".join(lines).encode(errors="replace").decode()
+    return log_format.parse(
+        pa.array(text.splitlines(), pa.string()), now=now, secret=b"secret", sites=sites
+    )
 
 
 def test_a_line_becomes_a_view():
@@ -35,7 +40,7 @@ def test_a_line_becomes_a_view():
     "text",
     [
         line().replace("\n", "\r\n"),
-        "\ufeff" + line() + "\n\n",
+        line() + "\n\n",
         line().replace("\n", ' "10.0.0.1" 0.003\n'),
         "www.site.test:443 " + line(referrer="https://site.test/"),
         line().replace("- -", "- Ann Lee").replace("612", "-"),
@@ -102,7 +107,7 @@ def test_half_a_line_waits_for_the_rest(store, path):
 
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("rotate", [shutil.move, shutil.copy])
-def test_each_line_is_read_once_through_rotation(store, path, rotate, restarts):
+def test_each_line_is_read_once_through_rotation(store, path, rotate, restarts, eventually):
     log = AccessLog(store, path)
     log.poll()
     append(path, line("/2"))
@@ -115,9 +120,39 @@ def test_each_line_is_read_once_through_rotation(store, path, rotate, restarts):
         log.poll()
         if step == 0:
             append(rotated, line("/5"))
+    eventually(lambda: log.poll() or len(pages(store)) >= 5)
     log.close()
     assert pages(store) == ["/1", "/2", "/3", "/4", "/5"]
     assert len({row.sessionId for row in store.views.rows()}) == 1
+
+
+@pytest.mark.parametrize("compresses", [False, True])
+def test_views_in_a_log_that_was_empty_at_the_stop_are_counted(store, path, compresses):
+    path.write_text("")
+    AccessLog(store, path).close()
+    append(path, "".join(line(f"/{number}") for number in range(4)))
+    rotated = path.rename(f"{path}.1")
+    if compresses:
+        path.with_suffix(".log.1.gz").write_bytes(gzip.compress(rotated.read_bytes()))
+        rotated.unlink()
+    path.touch()
+    with closing(AccessLog(store, path)) as log:
+        log.poll()
+    assert pages(store) == ["/0", "/1", "/2", "/3"]
+
+
+def test_a_place_that_the_first_release_stored_is_gone_on_from(store, path):
+    place = {"head": hashlib.sha256(path.read_bytes()).digest(), "offset": path.stat().st_size}
+    counts = {"views": 1, "skipped": 0, "unreadable": 0}
+    row = {"path": str(path), "secret": b"s", "places": [place], **counts}
+    store.space.table("analytics_logs", access_log._PROGRESS, key="path").put(row)
+    append(path, line("/2"))
+    path.rename(f"{path}.1")
+    path.write_text(line("/3"))
+    for _ in range(2):
+        with closing(AccessLog(store, path)) as log:
+            log.poll()
+    assert pages(store) == ["/2", "/3"]
 
 
 def test_a_long_log_is_read_from_near_its_end(store, path):

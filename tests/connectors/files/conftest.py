@@ -3,12 +3,12 @@ from unittest.mock import patch
 import pytest
 
 import raystorm as rs
-from raystorm.connectors.files import settling
+from raystorm.connectors.files import rotation
 
 
 @pytest.fixture
 def copies_settle_at_once():
-    with patch.object(settling, "SETTLE_S", -1):
+    with patch.object(rotation, "COPY_S", -1):
         yield
 
 

@@ -11,8 +11,7 @@ import pytest
 from test_rotation import Log, counting, counts, run
 
 import raystorm as rs
-from raystorm.connectors.files import settling
-from raystorm.connectors.files.identity import Look
+from raystorm.connectors.files import rotation
 
 BANNER = "banner\n" * 600
 
@@ -73,27 +72,12 @@ def test_a_new_file_with_the_head_of_a_deleted_one_is_read(folder, space, is_gzi
     assert run(rs.TextFiles(folder), space) == lines(first, second)
 
 
-def test_a_new_file_that_holds_all_of_a_deleted_one_is_read(folder, space):
-    (old := folder / "monday.txt").write_text("a\n")
-    if not Look.at(str(old)).generation:
-        pytest.skip("this file system does not tell a reused inode from the old one")
-    run(rs.TextFiles(folder), space)
-    old.unlink()
-    (folder / "tuesday.txt").write_text("a\nb\n")
-    assert run(rs.TextFiles(folder), space) == {"a": 2, "b": 1}
-
-
 @pytest.mark.parametrize("follow", [False, True])
-@pytest.mark.parametrize("backup", [None, "data.txt~", "data.txt.bak"])
-def test_a_file_that_is_saved_by_renaming_is_read_on(folder, space, follow, backup):
+def test_a_file_that_is_saved_by_renaming_is_read_on(folder, space, follow):
     (path := folder / "data.txt").write_text(text := "first\n")
     for number in range(3):
-        with counting(rs.TextFiles(path, follow=follow), space) as simulation:
-            simulation.advance(3)
-        assert counts(space) == lines(text)
+        assert read(path, space, follow) == lines(text)
         (folder / ".new").write_text(text := f"{text}{number}\n")
-        if backup:
-            path.replace(folder / backup)
         (folder / ".new").replace(path)
 
 
@@ -192,7 +176,7 @@ def test_the_work_of_a_listing_grows_in_step_with_the_files(tmp_path, name, fate
             return path
 
         root, events = tmp_path / str(count), []
-        with rs.Space(root / ".space") as space, patch.object(settling, "SETTLE_S", 3600):
+        with rs.Space(root / ".space") as space, patch.object(rotation, "COPY_S", 3600):
             old = [write(number, "old") for number in range(count)]
             (source := rs.TextFiles(root, follow=True)).use_space(space)
             source.partitions()
@@ -228,13 +212,8 @@ def read(path, space, follow):
     ("back_up", "name", "row"),
     [
         (shutil.copyfile, "sales.csv.bak", 20),
-        (shutil.copyfile, "sales.csv.bak.1", 20),
-        (shutil.copyfile, "sales.csv.old", 20),
-        (shutil.copyfile, "sales copy.csv", 20),
-        (shutil.copyfile, "sales (1).csv", 20),
-        (shutil.copyfile, "sales_2.csv", 20),
-        (os.rename, "sales.csv~", 20),
-        (os.rename, "sales.csv.~1~", 20),
+        (shutil.copyfile, "sales.csv.1", 20),
+        (os.rename, "sales.csv-20240325", 20),
         (os.rename, "sales.csv.orig", 300),
         (os.rename, "sales.csv.bak", 590),
     ],
@@ -247,7 +226,7 @@ def test_an_edit_that_leaves_a_backup_is_refused_until_that_is_put_back(
     read(paths, space, follow)
     back_up(path, folder / name)
     path.write_text(TABLE.replace(f"{row:04},1", f"{row:04},2"))
-    with pytest.raises(rs.InputError, match=r"sales\.csv'.*truncated or changed"):
+    with pytest.raises(rs.InputError, match=r"sales\.csv'.*shares most of its lines"):
         read(paths, space, follow)
     (folder / name).replace(path)
     assert read(paths, space, follow) == lines(TABLE)
@@ -259,7 +238,7 @@ def test_an_edit_that_leaves_a_backup_stops_a_running_topology(folder, space):
         simulation.advance(3)
         path.rename(folder / "sales.csv.bak")
         path.write_text(TABLE.replace("0020,1", "0020,2"))
-        with pytest.raises(rs.InputError, match="truncated or changed"):
+        with pytest.raises(rs.InputError, match="shares most of its lines"):
             simulation.advance(6)
     assert counts(space) == lines(TABLE)
 
@@ -269,7 +248,7 @@ def test_a_gzipped_backup_does_not_make_an_edit_look_like_a_rotation(folder, spa
     run(rs.TextFiles(path), space)
     (folder / "sales.csv.gz").write_bytes(gzip.compress(TABLE.encode()))
     path.write_text(TABLE.replace("0020,1", "0020,2"))
-    with pytest.raises(rs.InputError, match="truncated or changed"):
+    with pytest.raises(rs.InputError, match="shares most of its lines"):
         run(rs.TextFiles(path), space)
 
 

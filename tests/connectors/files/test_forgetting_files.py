@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pyarrow as pa
@@ -11,17 +14,18 @@ from test_rotation import Log, counts
 
 import raystorm as rs
 from raystorm import trident
-from raystorm.connectors.files import file_source, known_files
+from raystorm.connectors.files import file_source, progress, tracker
+from raystorm.connectors.files.catalog import Catalog
 from raystorm.connectors.files.segments import SegmentReader
 from raystorm.testing import Simulation
 
 DAY_S = 86_400
-BUCKETS = ":files", ":trident/t/positions", ":trident/t/times"
+BUCKETS = ":trident/t/positions", ":trident/t/times"
 
 
 @pytest.fixture(autouse=True)
 def few_are_remembered(copies_settle_at_once):
-    with patch.object(known_files, "REMEMBERED_FILES", 1):
+    with patch.object(progress, "REMEMBERED_FILES", 1):
         yield
 
 
@@ -32,14 +36,22 @@ def counting(source, space, day=0):
     return Simulation(app, space=space, start_time=1e9 + day * DAY_S)
 
 
+@contextmanager
+def days_later(days):
+    clock = SimpleNamespace(**{**vars(time), "time": lambda: time.time() + days * DAY_S})
+    with patch.object(tracker, "time", clock), patch.object(file_source, "time", clock):
+        yield
+
+
 def run_on(day, source, space):
-    with counting(source, space, day) as simulation:
+    with days_later(day), counting(source, space, day) as simulation:
         simulation.drain()
     return counts(space)
 
 
-def stored(space):
-    return [len(space.records.sizes(bucket)) for bucket in BUCKETS]
+def stored(space, source="lines"):
+    (catalog := Catalog(space.records, ":trident/t/files", f"{source}/")).catch_up()
+    return [len(catalog.by_name), *(len(space.records.sizes(bucket)) for bucket in BUCKETS)]
 
 
 def test_dated_folders_that_come_and_go_leave_nothing(folder, space):
@@ -58,7 +70,7 @@ def test_dated_folders_that_come_and_go_leave_nothing(folder, space):
 def test_a_followed_folder_stays_flat(folder, space):
     sizes = []
     with (
-        patch.object(known_files, "REMEMBERED_S", 1),
+        patch.object(progress, "REMEMBERED_S", 0),
         patch.object(file_source, "_TIDYING_S", 1),
         counting(rs.TextFiles(folder, follow=True), space) as simulation,
     ):
@@ -106,11 +118,14 @@ def test_event_times_go_too(folder, space):
         )
         windows = rows.window(trident.Tumbling(10)).aggregate(count=trident.Count())
         start_time = 1e9 + 31 * month * DAY_S
-        with Simulation(app, space=space, collect=[windows], start_time=start_time) as simulation:
+        with (
+            days_later(31 * month),
+            Simulation(app, space=space, collect=[windows], start_time=start_time) as simulation,
+        ):
             simulation.drain()
             assert [row.count for row in simulation.output(windows)] == [2]
         path.unlink()
-        sizes.append(stored(space))
+        sizes.append(stored(space, "rows"))
     assert sizes[-1] == sizes[-3]
     assert all(sizes[-1])
 
@@ -130,7 +145,7 @@ def test_files_that_return_are_not_read_again(folder, space, is_mount, remembere
         return is_mount and path == str(disk) and not away.exists()
 
     with (
-        patch.object(known_files, "REMEMBERED_FILES", remembered),
+        patch.object(progress, "REMEMBERED_FILES", remembered),
         patch.object(os.path, "ismount", ismount),
     ):
         # Each absence is timed from its own start.
@@ -142,17 +157,3 @@ def test_files_that_return_are_not_read_again(folder, space, is_mount, remembere
                 run_on(year + day, source, space)
             away.replace(disk)
         assert run_on(730, source, space) == dict.fromkeys("abc", 1)
-
-
-def test_the_reader_of_a_forgotten_file_ends(folder, space):
-    log, source = Log(folder), rs.TextFiles(folder, follow=True)
-    log.write()
-    source.use_space(space)
-    [name] = source.partitions()
-    reader = source.open(name, None)
-    log.path.unlink()
-    assert (reader.read(9), reader.ended) == (None, False)
-    for _ in range(2):
-        log.write()
-        source.partitions()
-    assert (reader.read(9), reader.ended) == (None, True)

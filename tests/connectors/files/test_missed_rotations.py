@@ -58,18 +58,6 @@ def test_a_followed_log_is_filled_and_rotated_between_two_looks(folder, space, r
         assert Counter(row.line for row in simulation.output(lines)) == Counter(log.written)
 
 
-def test_an_empty_file_can_be_replayed_and_may_yet_get_a_byte_order_mark(folder):
-    (path := folder / "app.log").touch()
-    [name] = (source := rs.TextFiles(path)).partitions()
-    reader, replay = source.open(name, None), source.open(name, None)
-    assert reader.read(9) is None
-    path.write_text("one\n", encoding="utf-16")
-    assert replay.read(9, reader.position) is None
-    assert replay.position == reader.position is not None
-    for each in replay, source.open(name, reader.position):
-        assert each.read(9)["line"].to_pylist() == ["one"]
-
-
 @pytest.mark.parametrize("rotate", [Log.rename, Log.copytruncate])
 @pytest.mark.parametrize("compresses", [False, True])
 def test_logs_that_came_and_went_between_runs_are_read_but_older_ones_are_not(

@@ -96,7 +96,7 @@ def test_csv_as_people_save_it(saved, content, max_rows):
         ("a\nMarch 2024\n", {"a": dt.date}, "line 2: field 'a'"),
         ("a\n2024-01-02 03:04\n", {"a": dt.datetime}, "no zone"),
         ("a\n1.5\n", {"a": int}, "got '1.5'"),
-        (b"a\nx\n\xe9\n", {"a": str}, "line 3: the text is not UTF-8"),
+        (b"a\nx\n\xe9\n", {"a": str}, "line 3: the text is not valid utf-8"),
     ],
 )
 @pytest.mark.parametrize("max_rows", [1, 1000])

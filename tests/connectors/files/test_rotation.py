@@ -1,29 +1,33 @@
 """Each line counts once however its file is rotated, and files that are only alike stay apart."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import pickle
 import shutil
-import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import raystorm as rs
 from raystorm import trident
-from raystorm.connectors.files import known_files, segments, settling
-from raystorm.connectors.files.discovery import Discovery
-from raystorm.connectors.files.identity import Look
-from raystorm.connectors.files.matching import Matching
+from raystorm.connectors.files import rotation, tracker
 from raystorm.space.transaction_log import TopologyRecords
 from raystorm.testing import Simulation
+
+COMPRESS = {
+    ".gz": gzip.compress,
+    ".xz": partial(lzma.compress, preset=0),
+    ".bz2": bz2.compress,
+    ".zst": partial(pa.compress, codec="zstd", asbytes=True),
+}
 
 
 class Log:
@@ -53,14 +57,14 @@ class Log:
         self.copy()
         self.truncate()
 
-    def compress(self):
+    def compress(self, ending=".gz"):
         for old in self.path.parent.glob("app.log.*[0-9]"):
-            Path(f"{old}.gz").write_bytes(gzip.compress(old.read_bytes()))
+            Path(f"{old}{ending}").write_bytes(COMPRESS[ending](old.read_bytes()))
             old.unlink()
 
     def _make_room(self):
         for number in range(20, 0, -1):
-            for end in ("", ".gz"):
+            for end in ("", *COMPRESS):
                 if os.path.exists(old := f"{self.path}.{number}{end}"):
                     os.rename(old, f"{self.path}.{number + 1}{end}")
         return f"{self.path}.1"
@@ -97,50 +101,6 @@ def test_reruns_count_each_line_once(folder, space, pattern, rotate, compresses)
             log.compress()
 
 
-@settings(max_examples=40, deadline=None)
-@given(
-    st.sampled_from(["", "*.log"]),
-    st.booleans(),
-    st.lists(
-        st.tuples(
-            st.sampled_from([0, 1, 30]),
-            st.sampled_from([Log.rename, Log.copytruncate, Log.write]),
-            st.booleans(),
-            st.booleans(),
-        ),
-        min_size=1,
-        max_size=4,
-    ),
-)
-def test_a_followed_log_counts_once_through_rotations_and_restarts(pattern, is_csv, steps):
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        rs.Space(Path(scratch, ".space")) as space,
-        patch.object(segments, "SEGMENT_BYTES", 128),
-        patch.object(settling, "SETTLE_S", -1),
-    ):
-        log, paths = Log(Path(scratch), "line\n" * is_csv), Path(scratch, pattern)
-        source = rs.TextFiles(paths, follow=True)
-        if is_csv:
-            source = rs.CsvFiles(paths, emits={"line": str}, follow=True)
-        simulation = counting(source, space)
-        for tail, rotate, compresses, restarts in steps:
-            log.write()
-            simulation.advance(3)
-            assert counts(space) == Counter(log.written)
-            if restarts:
-                simulation.stop()
-            log.write(tail)
-            rotate(log)
-            if compresses:
-                log.compress()
-            if restarts:
-                simulation = counting(source, space)
-        log.write()
-        simulation.advance(3)
-        assert counts(space) == Counter(log.written)
-
-
 def test_a_plain_topology_reads_what_is_still_written_to_a_renamed_file(folder, space):
     log, topology = Log(folder), rs.Topology("tail")
     lines = topology.spout(rs.TextFiles(log.path, follow=True), parallelism=2)
@@ -158,7 +118,7 @@ def test_a_copy_is_not_read_while_rotation_may_yet_empty_its_original(folder, sp
     log = Log(folder)
     log.write()
     with (
-        patch.object(settling, "SETTLE_S", 3600),
+        patch.object(rotation, "COPY_S", 3600),
         counting(rs.TextFiles(folder, follow=True), space) as simulation,
     ):
         for step in (log.write, log.copy, log.truncate, log.write):
@@ -176,8 +136,8 @@ def test_a_run_that_starts_in_the_middle_of_a_rotation_waits_for_it(folder, spac
     log.write()
     log.copy()
     with (
-        patch.object(settling, "SETTLE_S", 3600),
-        patch.object(known_files, "time", wraps=known_files.time) as clock,
+        patch.object(rotation, "COPY_S", 3600),
+        patch.object(tracker, "time", wraps=tracker.time) as clock,
     ):
         clock.sleep = lambda _: log.truncate()
         assert run(rs.TextFiles(folder), space) == Counter(log.written)
@@ -196,12 +156,33 @@ def test_copies_and_hard_links_are_each_read(folder, space, duplicate, name):
     assert run(rs.TextFiles(folder), space) == {"same": 3}
 
 
-def test_a_file_like_one_that_was_deleted_is_read_even_with_its_inode(folder, space):
-    (folder / "batch.txt").write_text("same\n")
-    run(rs.TextFiles(folder), space)
-    (folder / "batch.txt").rename(folder / "batch-2.txt").write_text("same\n")
-    os.utime(folder / "batch-2.txt", (0, 0))
-    assert run(rs.TextFiles(folder), space) == {"same": 2}
+@pytest.mark.parametrize("ending", COMPRESS)
+def test_a_log_that_is_compressed_while_its_follower_is_down_loses_no_line(folder, space, ending):
+    (log := Log(folder)).write(1000)
+    for _ in range(2):
+        with counting(rs.TextFiles(folder / "*.log", follow=True), space) as simulation:
+            simulation.advance(1)
+        assert counts(space) == Counter(log.written)
+        log.write(500)
+        log.rename()
+        log.compress(ending)
+        log.write(100)
+
+
+@pytest.mark.parametrize(("second", "times"), [("elsewhere/x.gz", 1), ("day=2/part", 2)])
+def test_a_file_that_goes_on_from_one_that_is_gone_is_that_file(folder, space, second, times):
+    for name in "day=1/part", second:
+        shutil.rmtree(folder)
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_bytes(gzip.compress(b"a\nb\n") if name == second else b"a\n")
+        run(rs.TextFiles(folder), space)
+    assert counts(space) == {"a": times, "b": 1}
+
+
+def test_a_copy_of_a_file_that_other_paths_named_is_read(folder, space):
+    for times, name in enumerate("ab", 1):
+        (folder / name).write_text("same\n")
+        assert run(rs.TextFiles(folder / name), space) == {"same": times}
 
 
 def test_a_new_log_that_repeats_the_old_one_is_read(folder, space):
@@ -232,9 +213,9 @@ def test_an_edited_file_is_refused_until_it_is_put_back(folder, space):
     assert counts(space) == {"one": 1}
 
 
-def test_a_followed_file_that_is_replaced_is_a_new_one(folder, space):
+def test_a_replaced_file_is_a_new_one_if_the_source_says_so(folder, space):
     (path := folder / "app.log").write_text("one\n")
-    with counting(rs.TextFiles(path, follow=True), space) as simulation:
+    with counting(rs.TextFiles(path, follow=True, if_replaced="new"), space) as simulation:
         simulation.advance(1)
         path.write_text("two\n")
         simulation.advance(3)
@@ -267,55 +248,6 @@ def test_a_reader_goes_on_and_replays_in_a_file_that_is_rotated_under_it(folder,
     while batch := reader.read(900):
         found += batch["line"].to_pylist()
     assert found == log.written
-
-
-def test_a_listing_that_sees_a_file_before_and_after_its_rename_names_it_once(folder):
-    (folder / "app.log.1").write_text("one\n")
-    look = Look.at(str(folder / "app.log.1"))
-    matching = Matching({}, {str(folder / n): look for n in ("app.log", "app.log.1")}, ())
-    Discovery(matching).admit(0, follow=True, is_patient=True)
-    assert len(matching.placed) == 1
-
-
-def test_a_listing_that_sees_a_log_before_it_is_filled_waits_with_its_copy(folder):
-    log = Log(folder)
-    looks = {str(log.path): Look.at(str(log.path))}
-    log.write()
-    log.copy()
-    looks[f"{log.path}.1"] = Look.at(f"{log.path}.1")
-    with patch.object(settling, "SETTLE_S", 3600):
-        Discovery(matching := Matching({}, looks, ())).admit(0, follow=True, is_patient=True)
-    assert list(matching.placed) == [str(log.path)]
-
-
-def test_a_gzipped_log_may_move_on_while_it_is_measured(folder, space):
-    log, real_open = Log(folder), gzip.open
-    log.write()
-    run(rs.TextFiles(folder), space)
-    log.write()
-    log.rename()
-    log.compress()
-
-    def move_and_open(path):
-        if path.endswith(".1.gz"):
-            os.rename(path, folder / "app.log.2.gz")
-        return real_open(path)
-
-    with patch.object(gzip, "open", move_and_open):
-        assert run(rs.TextFiles(folder), space) == Counter(log.written)
-
-
-def test_a_log_that_only_grows_does_not_touch_the_space(folder, space):
-    log, source = Log(folder), rs.TextFiles(folder, follow=True)
-    log.write(1000)
-    source.use_space(space)
-    [name] = source.partitions()
-    reader = source.open(name, None)
-    assert len(reader.read(1000)) == 1000
-    with patch.object(space, "_backend", None):
-        log.write()
-        assert source.partitions() == [name]
-        assert len(reader.read(1000)) == 3
 
 
 @pytest.mark.parametrize("kind", [rs.JsonLinesFiles, rs.ParquetFiles])

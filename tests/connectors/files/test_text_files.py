@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import threading
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raystorm as rs
+from raystorm import trident
 from raystorm.connectors.files import lines, pipes, segments
-from raystorm.connectors.files.file_bytes import InputFile, PlainBytes
 from raystorm.space.errors import OvertakenError
 from raystorm.space.space import Space
 from raystorm.testing import Simulation
@@ -22,7 +23,9 @@ from raystorm.testing import Simulation
 texts = st.text(
     ["a", "b", " ", "\n", "\n", "\r", "é", "\u0a0a", "\u0d0a", "\U0001f600"], max_size=60
 )
-encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "gb18030"])
+encodings = st.sampled_from(
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "gb18030", "utf-7"]
+)
 
 
 def lines_of(text):
@@ -34,7 +37,7 @@ def small(segment_bytes, read_bytes=4):
     with (
         patch.multiple(segments, SEGMENT_BYTES=segment_bytes, _SEARCH_BYTES=4),
         patch.multiple(lines, READ_BYTES=read_bytes, _SMALLEST_READ_BYTES=1),
-        patch("raystorm.connectors.files.encodings._BLOCK_UNITS", 5),
+        patch("raystorm.connectors.files.lines._BLOCK_BYTES", 5),
     ):
         yield
 
@@ -137,6 +140,7 @@ def test_any_change_to_what_was_read_is_an_error(scratch, text, where, truncate,
     data = text.encode()
     scratch.write_bytes(data)
     source, positions, where = rs.TextFiles(scratch), {}, where % len(data)
+    truncate = truncate and where  # an emptied file has no lines, right or wrong
     with small(4 * units):
         run(source, positions)
         scratch.write_bytes(data[:where] + (b"" if truncate else b"X" + data[where + 1 :]))
@@ -181,14 +185,48 @@ def test_folders_and_globs_name_each_file_once(tmp_path):
     assert run(rs.TextFiles(tmp_path / "deep/.e")) == ["deep/.e"]
 
 
+def test_what_spark_hides_is_left_out_unless_it_is_named(tmp_path):
+    for name in ["_SUCCESS", "_temporary/0/a", "_spark_metadata/0", "_id=1/b", "c._COPYING_", "d"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    for pattern in "", "*", "**/*":
+        assert run(rs.TextFiles(tmp_path / pattern)) == ["_id=1/b", "d"]
+    assert run(rs.TextFiles(tmp_path / "_t*")) == ["_temporary/0/a"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "bad"), [("utf-8", b"\xe9"), ("utf-16-le", b"\0\xdc"), ("cp1252", b"\x81")]
+)
+def test_a_bad_byte_is_a_stop_a_replacement_or_a_dead_letter(path, encoding, bad):
+    path.write_bytes("before é\nren".encode(encoding) + bad + "\nafter\n".encode(encoding))
+    source = rs.TextFiles(path, encoding=encoding)
+    with pytest.raises(rs.InputError, match=f'not valid {encoding}.*errors="replace"'):
+        run(source)
+    replaced = run(rs.TextFiles(path, encoding=encoding, errors="replace"))
+    assert replaced == ["before é", "ren\ufffd", "after"]
+    app = trident.Topology("t")
+    good = app.stream(source.raw()).flat_map(source.decoder(), name="text", on_error="dead_letter")
+    with Simulation(app, collect=[good]) as simulation:
+        simulation.drain()
+        assert simulation.output(good) == [("before é",), ("after",)]
+        assert simulation.space.stream("t.text.dead").count() == 1
+
+
+def test_errors_applies_to_records_too(path):
+    path.write_bytes(b'{"line": "ren\xe9"}\n')
+    with pytest.raises(rs.InputError, match=r'line 1.*errors="replace"'):
+        run(rs.JsonLinesFiles(path, emits={"line": str}))
+    assert run(rs.JsonLinesFiles(path, emits={"line": str}, errors="ignore")) == ["ren"]
+
+
 def test_a_followed_gzip_file_may_be_half_written(path):
     data = gzip.compress(b"one\n") + gzip.compress(b"two\n")
     path.write_bytes(b"")
-    source, found = rs.TextFiles(path, follow=True), []
-    reader = source.open(*source.partitions(), None)
+    source, readers, found = rs.TextFiles(path, follow=True), {}, []
     for start in range(0, len(data), 4):
         append(path, data[start : start + 4])
-        found += rest_of(reader)
+        for name in source.partitions():
+            found += rest_of(readers.setdefault(name, source.open(name, None)))
     assert found == ["one", "two"]
 
 
@@ -198,6 +236,7 @@ def test_without_a_space_a_followed_file_that_is_replaced_is_an_error(path):
     reader = source.open(*source.partitions(), None)
     assert rest_of(reader) == ["one"]
     path.write_text("a longer file\n")
+    source.partitions()
     with pytest.raises(rs.InputError, match="truncated or changed"):
         rest_of(reader)
 
@@ -262,9 +301,9 @@ def test_a_missing_file_is_refused_at_build_time(tmp_path, name, cause):
         topology.build()
 
 
-@pytest.mark.parametrize("encoding", ["utf-9", "base64", "iso-2022-kr"])
+@pytest.mark.parametrize("encoding", ["utf-9", "base64"])
 def test_an_unusable_encoding_is_refused(path, encoding):
-    with pytest.raises(rs.DefinitionError, match=r"encoding|a line at a time"):
+    with pytest.raises(rs.DefinitionError, match="encoding"):
         rs.TextFiles(path, encoding=encoding)
 
 
@@ -275,7 +314,7 @@ def piped(space, **options):
     source, stopped = rs.TextFiles("-", **options), threading.Event()
     source.use_space(space)
     task = pickle.loads(pickle.dumps(source))
-    task.prepare(SimpleNamespace(topology="t", component="c"))
+    task.prepare(SimpleNamespace(topology="t", component="c", now=time.time))
     driver = threading.Thread(target=source.in_driver, args=(stopped,), daemon=True)
     with open(out) as stdin, open(into, "wb", buffering=0) as writer, patch("sys.stdin", stdin):
         driver.start()
@@ -343,17 +382,3 @@ def test_a_pipe_waits_for_commits_and_loses_nothing(tmp_path, eventually, monkey
             assert space.stream("t/c/pipe-0").count() < 5000
             source.commit({name: reader.position})
     assert found == expected
-
-
-def test_a_file_that_grows_during_a_read_past_its_end_gives_no_earlier_bytes(tmp_path):
-    class GrowsWhenMeasured(io.FileIO):
-        def seek(self, offset, whence=0):
-            place = super().seek(offset, whence)
-            if whence == io.SEEK_END:
-                path.write_bytes(b"0123456789")
-            return place
-
-    (path := tmp_path / "log").write_bytes(b"012")
-    content = PlainBytes(InputFile(str(path), SimpleNamespace(open=GrowsWhenMeasured)))
-    content.seek(5)
-    assert content.read(100) + content.read(100) == b"56789"
