@@ -13,6 +13,7 @@ import pyarrow as pa
 from raystorm.connectors.files.catalog import FileRecord
 from raystorm.connectors.files.file_bytes import ChangedError, InputFile
 from raystorm.connectors.files.fingerprint import MovedError
+from raystorm.connectors.files.segments import SegmentReader
 from raystorm.connectors.files.tracker import Tracker
 from raystorm.errors import InputError
 from raystorm.topology.sources import Position, Reader
@@ -102,7 +103,7 @@ class FileReader(Reader):
         self.position = reader.position
         if until is not None:
             self.position = until if reader.position == split(until)[1] else reader.position
-        elif batch is None or reader.ended:
+        elif reader.ended or (isinstance(reader, SegmentReader) and reader.is_caught_up):
             self.position = [record.stamp + "+" * (not reader.ended), reader.position or []]
             self._end(reader.ended, grows)
         return batch

@@ -86,6 +86,9 @@ class SegmentReader(Reader):
         self._horizon = math.inf
         #: The last byte that was passed on, or None before the first.
         self._last_byte: bytes | None = None
+        #: Whether the last read left nothing more to read for now.
+        self.is_caught_up = False
+        #: Where a replay ends, as a position and as an offset.
         self._until: tuple[Position, int] = None, 0
 
     def read(self, max_rows: int, until: Position = None) -> pa.RecordBatch | None:
@@ -132,7 +135,10 @@ class SegmentReader(Reader):
         lines = None if cutter is None else self._cut(cutter, max_rows, follow=follow)
         if until is None:
             self._until = None, 0
-            self.ended |= lines is None and (not self._follow or self._is_complete())
+            is_plain = isinstance(self._bytes, PlainBytes)
+            is_at_end = is_plain and cutter is not None and cutter.offset == self._file.record.size
+            self.is_caught_up = lines is None or is_at_end
+            self.ended |= (self.is_caught_up and not self._follow) or self._is_complete()
         elif cutter and cutter.offset == self._horizon and self._is_old(until):
             self.position = until
         elif self.position != until and (lines is None or self.position[0] >= self._horizon):
