@@ -86,7 +86,7 @@ class Counting:
 def upsets() -> Report:
     counting, started = Counting(2), time.perf_counter()
     running, pauses = counting.running, {}
-    for name, task in (("task", ("counts", 1)), ("coordinator", ("__coordinator", 0))):
+    for name, task in (("task", ("keys", 1)), ("coordinator", ("__coordinator", 0))):
         pids: Any = running.pids()
         pauses[name] = counting.longest_pause_s(psutil.Process(pids[task]).kill)
     for tasks in 5, 1:

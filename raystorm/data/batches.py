@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raystorm.data.codecs import ObjectType
 from raystorm.errors import EmitError
@@ -47,8 +48,11 @@ def in_pieces(given: list[pa.RecordBatch], piece_bytes: int) -> Iterator[list[pa
         yield piece
 
 
-def take(batch: pa.RecordBatch, rows: Indices) -> pa.RecordBatch:
-    return batch.take(rows) if batch.num_columns else rows_only(len(rows))
+def take(batch: pa.RecordBatch, rows: Indices, *, check_bounds: bool = True) -> pa.RecordBatch:
+    """Checking the indices takes as long as copying fixed-width values."""
+    if not batch.num_columns:
+        return rows_only(len(rows))
+    return pc.take(batch, rows, boundscheck=check_bounds)
 
 
 def runs(starts: Indices, counts: Indices) -> Indices:

@@ -406,7 +406,7 @@ class Process(SimulatedHost):
 
     def _spend(self, receiver, data):
         owed = self._uncredited[receiver, data.channel]
-        window = credit.window_bytes(1)
+        window = credit.window_bytes(self.node.task.graph.edges[data.channel], 1)
         require(owed < window, "queues are bounded", f"{self} has {owed} bytes at {receiver}")
         self._uncredited[receiver, data.channel] += (
             data.payload.size + credit.MESSAGE_OVERHEAD_BYTES

@@ -25,5 +25,7 @@ def first_window_rows(edge: Edge) -> int:
     return MIN_WINDOW_ROWS if isinstance(edge.grouping, Shuffle) else 32
 
 
-def window_bytes(senders: int) -> int:
-    return max(256 << 10, _CHANNEL_BYTES // max(senders, 2))
+def window_bytes(edge: Edge, senders: int) -> int:
+    # A sibling takes nothing while it works on a batch of its own, so more must be able to wait.
+    total = _CHANNEL_BYTES * (3 if edge.is_internal else 1)
+    return max(256 << 10, total // max(senders, 2))

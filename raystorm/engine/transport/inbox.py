@@ -181,7 +181,7 @@ class Inbox:
         debt.last_rows = data.rows
         debt.size_bytes += data.payload.size + credit.MESSAGE_OVERHEAD_BYTES
         # A sender stalls only at a full window, so less than half of one can wait with no timer.
-        half_bytes = credit.window_bytes(channel.senders) // 2
+        half_bytes = credit.window_bytes(channel.edge, channel.senders) // 2
         if debt.rows >= debt.window_rows // 2 or debt.size_bytes >= half_bytes:
             self._repay(data.channel, sender, debt)
 

@@ -198,7 +198,8 @@ class Router:
             if rows is None:
                 yield index, Outgoing(batch, emitted.tag)
             else:
-                yield index, Outgoing(batches.take(batch, rows), emitted.tag.take(rows))
+                share = batches.take(batch, rows, check_bounds=False)
+                yield index, Outgoing(share, emitted.tag.take(rows))
 
     def _enqueue(self, lane: Lane, share: Outgoing) -> None:
         share.edge_id, share.run = self._ack_buffer.open_edge(share.tag), self._run

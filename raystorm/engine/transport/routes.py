@@ -66,7 +66,7 @@ class Route:
         tasks = graph.tasks_of(edge.target)
         self.task_count = len(tasks)
         self.links = {task: Link(task) for task in tasks if task != sender}
-        self.window_bytes = credit.window_bytes(graph.sender_count(edge))
+        self.window_bytes = credit.window_bytes(edge, graph.sender_count(edge))
         self._first_rows = credit.first_window_rows(edge)
         #: What to assume of a task that has not said: the last that any task did.
         self._likely_rows = self._likely_fitting_rows = self._first_rows
