@@ -72,6 +72,10 @@ class Read(Step):
         return self.context.task.host.now() < self._behind_until or self._pacer.is_timing
 
     @property
+    def _will_end(self) -> bool:
+        return isinstance(self.source, Source) and self.source.bounded
+
+    @property
     def is_full(self) -> bool:
         return self._rows >= (self.transaction_rows or NEVER) and not self.jobs
 
@@ -117,6 +121,8 @@ class Read(Step):
         if now < due and (self._items or read_ahead.items):
             return due
         if not self._items:
+            # The reader stopped for want of room, not of input.
+            self._read_in_full = bool(read_ahead.items) and not read_ahead.room
             self._items += read_ahead.take(NEVER)[0]
         taken = self._take_items()
         # Reading goes on while these rows are processed.
@@ -132,8 +138,13 @@ class Read(Step):
             self.clocks.current = None
         context.task.router.flush()
         self._measure()
+        self._allow()
         now = context.task.host.now()
-        self._behind_until = now + _PATIENCE_S if self._read_in_full else -NEVER
+        if self._read_in_full:
+            self._behind_until = now + _PATIENCE_S
+        elif not self._will_end:
+            # A short read of finite input is only the end of a block or a file.
+            self._behind_until = -NEVER
         return now
 
     def close(self) -> None:
@@ -192,7 +203,7 @@ class Read(Step):
                 taken.append(item.batch)
                 self._rows, rows = self._rows + count, rows + count
                 size_bytes += item.batch.nbytes
-                self._read_in_full = 2 * rows >= self._batch_rows or size_bytes > _JOINED_BYTES // 8
+                self._read_in_full |= size_bytes > _JOINED_BYTES // 8
             self._items.popleft()
         return taken
 
@@ -219,8 +230,7 @@ class Read(Step):
         name, task = self.context.name, self.context.task
         if self.idle_s is not None:
             # One that will end can be waited for.
-            will_end = isinstance(self.source, Source) and self.source.bounded
-            idle_s = NEVER if will_end else self.idle_s
+            idle_s = NEVER if self._will_end else self.idle_s
             self.clocks = PartitionClocks(
                 own_partitions(task), begin.times[name], self.source.place_of, idle_s, task.host.now
             )
