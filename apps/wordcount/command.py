@@ -52,7 +52,7 @@ _Show = Callable[[pa.Table], None]
 )
 @click.option(
     "--parallelism",
-    type=click.IntRange(1, 128),
+    type=click.IntRange(min=1),
     default=min(os.cpu_count() or 1, 4),
     metavar="N",
     help="Tasks for each step.  [default: one for each core, up to 4]",

@@ -76,8 +76,13 @@ def touch_a_few(space: Path, count: int) -> Report:
         answers.add(row.found == _QUERY_KEYS)
 
     def commit() -> None:
-        stream.write({"key": some(_COMMIT_ROWS)})
-        answers.add(all(next(rows).seen > 1 for _ in range(_COMMIT_ROWS)))
+        stream.write({"key": (keys := some(_COMMIT_ROWS))})
+        awaited = set(keys.to_pylist())
+        while awaited:
+            # The first rows can be left from an earlier run.
+            if (row := next(rows)).key in awaited:
+                awaited.remove(row.key)
+                answers.add(row.seen > 1)
 
     started = time.perf_counter()
     with rs.run(counts.new_values.topology, space=space, collect=counts.new_values) as running:
