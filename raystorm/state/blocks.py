@@ -114,13 +114,17 @@ class _Cache(Generic[Cached]):
 
 
 class BlockReader:
-    """Caches `cache_bytes` of pages, as much of filters, and a quarter as much of indexes."""
+    """Caches `cache_bytes` of pages, up to three times as much of filters, and some indexes.
+
+    By default that is the filters of about 140 million rows. In a state of that size few pages are
+    read twice, and each filter saves a read for almost every key.
+    """
 
     def __init__(self, records: Records, bucket: str, cache_bytes: float) -> None:
-        self.bucket, self.cache_bytes = bucket, cache_bytes
+        self.bucket, self.filter_bytes = bucket, 3 * cache_bytes
         self._records = records
         self._pages = _Cache[pa.RecordBatch](cache_bytes)
-        self._filters = _Cache[Hashes](cache_bytes)
+        self._filters = _Cache[Hashes](self.filter_bytes)
         self._indexes = _Cache[Index](cache_bytes / 4)
 
     def indexes(self, blocks: Iterable[Block]) -> list[Index]:

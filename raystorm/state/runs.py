@@ -112,7 +112,7 @@ class RunReader:
         self._reader, self._schema = reader, schema
         self.blocks = [block for run in runs for block in run.blocks]
         self._bounds = np.concatenate([np.zeros((0, 2), np.uint64), *(run.bounds for run in runs)])
-        self._is_filtered = _worth_filtering(runs, reader.cache_bytes)
+        self._is_filtered = _worth_filtering(runs, reader.filter_bytes)
 
     def get(self, hashes: Hashes, dues: tuple[int, int] | None = None) -> pa.RecordBatch:
         """The rows of some hashes, which are sorted and distinct. Each one's are oldest first.

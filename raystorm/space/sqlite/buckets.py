@@ -22,6 +22,7 @@ _SECOND = 'FROM ":records" INDEXED BY ":keys again" WHERE bucket = ?'
 _RANGE = "AND key >= ? AND key < ? ORDER BY key"
 # In SQLite's order every text is below every blob.
 _END = b""
+_KEYS_AT_A_TIME = 256
 
 
 def get(db: sqlite3.Connection, bucket: str, key: str) -> bytes | None:
@@ -34,7 +35,13 @@ def get(db: sqlite3.Connection, bucket: str, key: str) -> bytes | None:
 
 
 def get_many(db: sqlite3.Connection, bucket: str, keys: Sequence[str]) -> list[bytes | None]:
-    return [get(db, bucket, key) for key in keys]
+    found = {}
+    for start in range(0, len(keys), _KEYS_AT_A_TIME):
+        some = keys[start : start + _KEYS_AT_A_TIME]
+        statement = f"SELECT key, checksum, value {_FIRST} AND key IN ({','.join('?' * len(some))})"
+        for key, *rest in db.execute(statement, (bucket, *some)):
+            found[key] = _checked(bucket, key, *rest)
+    return [found[key] if key in found else get(db, bucket, key) for key in keys]
 
 
 def scan(
