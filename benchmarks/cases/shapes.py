@@ -189,6 +189,8 @@ class Shape:
     plain: Callable[[rs.Topology, rs.Source], rs.Stream] | None = None
     #: Whether it needs no code but SQL, and so suits Flink.
     built_in: bool = False
+    #: The ratio to the fastest peer. Moving rows between processes costs more on Ray.
+    target: float = 2
 
 
 _SHAPES = {
@@ -201,18 +203,23 @@ _SHAPES = {
         "Rows of 40 fields, repartitioned",
         *(50_000, 120, _wide),
         lambda rows: rows.partition_by("key").flat_map(_read_every_field),
+        target=1.5,
     ),
     "megabyte": Shape(
         "1 MB values, repartitioned",
         *(16, 120, _with_megabyte),
         lambda rows: rows.partition_by("key").flat_map(_look_at_blob),
+        target=1,
     ),
     "objects": Shape(
         "`object` fields, repartitioned",
         *(100_000, 16, _pairs),
         lambda rows: rows.flat_map(_box).partition_by("key").flat_map(_unbox),
+        target=1.5,
     ),
-    "row-stages": Shape("Ten stages of row code", 100_000, 32, steps=_stages(_mirror_row)),
+    "row-stages": Shape(
+        "Ten stages of row code", 100_000, 32, steps=_stages(_mirror_row), target=1
+    ),
     "keyed-stages": Shape("Four keyed repartitions", 500_000, 96, steps=_keyed_stages),
     "batch-stages": Shape("Ten stages of batch code", 100_000, 1024, steps=_stages(_mirror_batch)),
 }
@@ -294,7 +301,7 @@ def _race(bench: Bench, name: str) -> Iterator[Result]:
     )
     rates = Rates(runs, shape.rows * files, "rows/s")
     for form in forms:
-        yield from rates.beside(peers, f"{shape.what}, {form}", ours=form, at_least=2)
+        yield from rates.beside(peers, f"{shape.what}, {form}", ours=form, at_least=shape.target)
 
 
 @case

@@ -86,7 +86,7 @@ def test_whatever_uses_a_file_on_disk_stays_on_the_drivers_node(tmp_path):
     lines.shuffle().write_to(FileSink(tmp_path / "out"), name="write")
     lines.write_to(Upsert(tmp_path / "db", "lines", key="line"), name="upsert")
     lines.group_by("line").persistent_aggregate("count", n=trident.Count())
-    stages = app.build().components.values()
+    stages = app.build(on_cluster=True).components.values()
     assert [stage.name for stage in stages if not stage.options.on_driver_node] == ["count"]
 
 
