@@ -63,7 +63,7 @@ class ParquetColumns:
         return batches
 
     def converted(
-        self, stored: pa.RecordBatch, first_row: int, hour: RepeatedHour | None = None
+        self, stored: pa.RecordBatch, first_row: int, hour: RepeatedHour | None
     ) -> pa.RecordBatch:
         arrays = []
         for name, codec in self._schema.fields.items():

@@ -24,7 +24,6 @@ from raystorm.connectors.files.repeated_hour import (
     Decode,
     RepeatedHours,
     Surroundings,
-    is_repeated_hour,
 )
 from raystorm.connectors.files.storage import S3
 from raystorm.connectors.files.tracker import IfReplaced, Tracking
@@ -139,13 +138,7 @@ class _RunReader(Reader):
     def _converted(self, stored: pa.RecordBatch) -> pa.RecordBatch:
         row = self._first_row + self._rows
         decode = partial(self._columns.converted, stored, row)
-        try:
-            return decode()
-        except InputError as error:
-            around = partial(self._surroundings, row)
-            if is_repeated_hour(error) and (batch := self._repeated_hours.settle(decode, around)):
-                return batch
-            raise
+        return self._repeated_hours.decoded(decode, partial(self._surroundings, row))
 
     def _surroundings(self, row: int) -> Surroundings:
         return self._reread(0, row), self._reread(row, self._columns.metadata.num_rows)

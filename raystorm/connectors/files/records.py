@@ -25,7 +25,6 @@ from raystorm.connectors.files.repeated_hour import (
     Decode,
     RepeatedHours,
     Surroundings,
-    is_repeated_hour,
 )
 from raystorm.connectors.files.segments import SegmentReader, segments_of
 from raystorm.connectors.files.storage import S3
@@ -63,20 +62,17 @@ class RecordReader(SegmentReader):
     def _to_batch(self, lines: Lines) -> pa.RecordBatch:
         if self._source._is_raw:
             return self._undecoded(lines)
+        around = partial(self._surroundings, lines.offset)
         try:
-            return self._decode(lines)
+            return self._repeated_hours.decoded(partial(self._decode, lines), around)
         except DecodeError as error:
-            if is_repeated_hour(error):
-                around = partial(self._surroundings, lines.offset)
-                if batch := self._repeated_hours.settle(partial(self._decode, lines), around):
-                    return batch
             line = self._lines_before(lines.offset) + error.line
             bad = b"".join(bytes(lines.raw).splitlines()[error.line - 1 : error.line])
             if lines.encoding.errors == "strict" and bad.decode(errors="ignore").encode() != bad:
                 raise DecodeError(line, lines.encoding.problem("the text")) from None
             raise DecodeError(line, error.problem, error.field) from None
 
-    def _decode(self, lines: Lines, hour: RepeatedHour | None = None) -> pa.RecordBatch:
+    def _decode(self, lines: Lines, hour: RepeatedHour | None) -> pa.RecordBatch:
         if hour not in self._decoders:
             self._decoders[hour] = self._source._decoder_for(self._schema, self._layout, hour)
         return self._decoders[hour].decode(lines.encoding.repaired(bytes(lines.raw)))

@@ -17,9 +17,10 @@ import pyarrow.compute as pc
 from raystorm.data.batches import Mask
 from raystorm.data.conversion import PER_SECOND
 from raystorm.data.spelling import RepeatedHour, RepeatedHourError
+from raystorm.errors import InputError
 
-#: Decodes some records, taking all their times in a repeated hour to be in this pass.
-Decode: TypeAlias = Callable[[RepeatedHour], pa.RecordBatch]
+#: Decodes some records, with all their times in a repeated hour in this pass, if one is given.
+Decode: TypeAlias = Callable[[RepeatedHour | None], pa.RecordBatch]
 #: The file before a batch, and the file from that batch on.
 Surroundings: TypeAlias = tuple[Iterable[Decode], Iterable[Decode]]
 #: A row for each time, with its two readings in seconds. Outside a repeated hour they are equal.
@@ -29,20 +30,28 @@ Readings: TypeAlias = npt.NDArray[np.int64]
 _DISORDER_S = 60
 
 
-def is_repeated_hour(error: BaseException | None) -> bool:
+def _is_about_repeated_hour(error: BaseException | None) -> bool:
     while error is not None and not isinstance(error, RepeatedHourError):
         error = error.__cause__
     return error is not None
 
 
 class RepeatedHours:
-    """One for each reader, which gives it, in order, every batch that has such a time."""
+    """One for each reader, which decodes all its batches through it, in order."""
 
     def __init__(self) -> None:
         #: For each field, whether each such time that is still to come is in the second pass.
         self._ahead: dict[str, Mask] = {}
 
-    def settle(
+    def decoded(self, decode: Decode, surroundings: Callable[[], Surroundings]) -> pa.RecordBatch:
+        try:
+            return decode(None)
+        except InputError as error:
+            if _is_about_repeated_hour(error) and (batch := self._settled(decode, surroundings)):
+                return batch
+            raise
+
+    def _settled(
         self, decode: Decode, surroundings: Callable[[], Surroundings]
     ) -> pa.RecordBatch | None:
         """The batch, or None if the order leaves it unclear."""

@@ -251,3 +251,9 @@ def test_nanoseconds_are_cut_to_the_unit_of_the_field(tmp_path):
     assert read_parquet(tmp_path, spans, dt.time) == [dt.time(microsecond=1)]
     with patch.object(codecs, "_HAS_PANDAS", False):
         assert read_parquet(tmp_path, column[:1], column.type) == expected[:1]
+
+
+def test_a_bad_record_after_a_repeated_hour_is_named_by_its_line(tmp_path):
+    times = ["2023-10-29 01:00", "2023-10-29 01:30", "2023-10-29 02:30", "soon"]
+    with pytest.raises(rs.InputError, match="line 4: field 'v'"):
+        values(tmp_path, "jsonl", dt.datetime, times, 2, time_zone="Europe/Berlin")
