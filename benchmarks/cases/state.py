@@ -64,7 +64,7 @@ def _median_ms(call: Callable[[], object]) -> float:
 
 
 def touch_a_few(space: Path, count: int) -> Report:
-    chance, counts, answers = np.random.default_rng(), _counting(follow=True), set()
+    chance, counts, answers = np.random.default_rng(), _counting(follow=True), set[bool]()
     stream = rs.Space(space).stream("keys")
     ensure_ray()
 

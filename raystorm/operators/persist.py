@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raystorm.data import batches
 from raystorm.data.folds import Fold
 from raystorm.data.keys import GROUP_SHIFT, KEY_GROUPS, hash_keys, key_groups, owned_hashes
 from raystorm.data.schema import Schema
+from raystorm.data.sorting import ordering
 from raystorm.engine.host import NEVER
 from raystorm.engine.messages import Message
 from raystorm.engine.transactions.protocol import Begin, Transaction
@@ -29,6 +31,8 @@ from raystorm.state.custom import State
 from raystorm.state.maps import MapState
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.functions import declaration_of
+
+_READ_BACK_KEYS = 1 << 18
 
 #: The work of a commit. It yields its results, and None wherever else it can pause.
 Work = Iterator[pa.RecordBatch | None]
@@ -118,21 +122,29 @@ class KeptAggregate(Committing):
         self.store.close()
 
     def _commit(self, scope: Transaction) -> Work:
-        if (update := self._update(scope)) is not None:
+        for update in self._updates(scope):
             yield self.store.update(scope.txid, *update, read_back=self.is_followed)
         yield from self.store.save(scope)
 
-    def _update(self, scope: Scope) -> tuple[list[pa.Array], int, Delta] | None:
-        """The transaction's distinct keys, their number, and what it adds to them."""
+    def _updates(self, scope: Scope) -> Iterator[tuple[list[pa.Array], int, Delta]]:
+        """Distinct keys of the transaction, their number, and what it adds to them."""
         raise NotImplementedError
 
 
 @dataclass(kw_only=True)
 class PersistPartials(KeptAggregate, Folding):
-    def _update(self, scope: Scope) -> tuple[list[pa.Array], int, Delta] | None:
-        if not len(delta := self._take(scope)):
-            return None
-        return [delta[name] for name in self.fold.keys.names], len(delta), lambda _: delta
+    def _updates(self, scope: Scope) -> Iterator[tuple[list[pa.Array], int, Delta]]:
+        for delta in filter(len, self._pieces(self._take(scope))):
+            keys = [delta[name] for name in self.fold.keys.names]
+            yield keys, len(delta), lambda _: delta  # noqa: B023 - called before the next
+
+    def _pieces(self, delta: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        """Reading keys back takes several times their memory, so many go a range at a time."""
+        if self.map_state is not None or not self.is_followed or len(delta) <= _READ_BACK_KEYS:
+            yield delta
+            return
+        order = ordering(hash_keys([delta[name] for name in self.fold.keys.names]))
+        yield from map(delta.take, np.array_split(order, -(-len(delta) // _READ_BACK_KEYS)))
 
 
 @dataclass(kw_only=True)
@@ -141,10 +153,10 @@ class PersistRows(KeptAggregate, Gathering):
 
     reducers: Mapping[str, Reducer]
 
-    def _update(self, scope: Scope) -> tuple[list[pa.Array], int, Delta] | None:
+    def _updates(self, scope: Scope) -> Iterator[tuple[list[pa.Array], int, Delta]]:
         [held] = self.scopes.pop(scope, [[]])
         if not len(batch := self.context.inputs[0].concat(held)):
-            return None
+            return
         groups = self.fold.groups_of(batch)
         grouped = GroupedRows(self.context.inputs[0], batch, groups)
 
@@ -155,7 +167,7 @@ class PersistRows(KeptAggregate, Gathering):
                 reduced[part] = codec.to_array(grouped.reduce(reducer, codec.to_list(old()[part])))
             return self.fold.reduce(batch, groups, given=reduced)
 
-        return groups.keys, groups.count, delta
+        yield groups.keys, groups.count, delta
 
 
 @dataclass

@@ -102,9 +102,9 @@ MUTANTS = {
     "fence: not on the log": Mutant(LogWriter, "_write", _unguarded, FENCED, 39),
     "fence: anyone may take it": Mutant(LogWriter, "_take_fence", _forgets_its_rank, FENCED, 59),
     "txid: state is seen before its commit": Mutant(
-        store.Store, "save", _publishes_at_once, EXACT, 1
+        store.Store, "save", _publishes_at_once, EXACT, 23
     ),
-    "fence: not on a task's state": Mutant(store, "Guard", _nothing, FENCED, 31),
+    "fence: not on a task's state": Mutant(store, "Guard", _nothing, FENCED, 383),
     "ack: edges are not tracked": Mutant(AckBuffer, "open_edge", lambda *_: 0, WHOLE_TREE, 0),
     "ack: held rows are not tracked": Mutant(AckBuffer, "hold", _nothing, WHOLE_TREE, 2),
     "ack: failures are not reported": Mutant(AckBuffer, "fail", _nothing, WHOLE_TREE, 84),

@@ -7,6 +7,7 @@ import pytest
 
 import raystorm as rs
 from raystorm import trident
+from raystorm.operators import persist
 from raystorm.operators.windows import windowing
 from raystorm.state import aggregates, blocks, timeline
 from raystorm.state.blocks import BlockReader, BlockWriter
@@ -40,6 +41,15 @@ def test_keys_and_values_that_share_a_hash_stay_apart(monkeypatch):
             sim.feed("rows", [(key, value % 4 * key) for key in range(1, 20)])
         assert sim.state(state).to_dict() == {key: (7 * key, 4) for key in range(1, 20)}
         assert sim.state(state).get_many([5, 20]) == [(5, 35, 4), None]
+
+
+def test_a_large_transaction_is_read_back_in_pieces(small_blocks, monkeypatch):
+    monkeypatch.setattr(persist, "_READ_BACK_KEYS", 400)
+    app, state = summing(total=Sum("v"))
+    with Simulation(app, feed="rows", collect=[state.new_values]) as sim:
+        for _ in range(2):
+            sim.feed("rows", {"k": np.arange(3000), "v": np.arange(3000)})
+        assert sorted(sim.output("state")) == [(k, n * k) for k in range(3000) for n in (1, 2)]
 
 
 def test_distinct_values_follow_their_key_to_other_tasks(small_blocks):
