@@ -99,20 +99,28 @@ class Apply(Node):
     options: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Filter(Node):
-    condition: Tree
+@dataclass(frozen=True, kw_only=True)
+class Computing(Node):
+    """An operation made of expressions."""
+
     name: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def keeps_dead_letters(self) -> bool:
+        return self.options.get("on_error") == "dead_letter"
+
 
 @dataclass(frozen=True)
-class Select(Node):
+class Filter(Computing):
+    condition: Tree
+
+
+@dataclass(frozen=True)
+class Select(Computing):
     fields: Mapping[str, Tree]
     #: Whether the input's other fields go on too.
     keeps_others: bool = False
-    name: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

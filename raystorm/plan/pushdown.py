@@ -44,9 +44,9 @@ def _reads(node: Node, wanted: set[Path], given: Schema) -> Iterable[Path]:
     """What a node needs of its input, if this much of its output is used."""
     passed = {path for path in wanted if path == _WHOLE or path[0] in given.fields}
     match node:
-        case logical.Filter() if node.options.get("on_error") != "dead_letter":
+        case logical.Filter() if not node.keeps_dead_letters:
             return {*passed, *_paths([node.condition], given)}
-        case logical.Select() if node.options.get("on_error") != "dead_letter":
+        case logical.Select() if not node.keeps_dead_letters:
             others = (path for path in passed if path == _WHOLE or path[0] not in node.fields)
             return {*(others if node.keeps_others else ()), *_paths(node.fields.values(), given)}
         case logical.Project():

@@ -98,7 +98,7 @@ class Stream(Output):
     ) -> "Stream":
         """Keep the rows for which an expression or a function is true. Batch code gives a mask."""
         if isinstance(function, Expr):
-            return self._then(logical.Filter(function.tree, name, options))
+            return self._then(logical.Filter(function.tree, name=name, options=options))
         return self._apply("filter", function, None, name, options)
 
     def peek(
@@ -307,7 +307,7 @@ class Stream(Output):
         options: Mapping[str, Any],
     ) -> "Stream":
         trees = named_trees(fields, named, self.schema.names)
-        return self._then(logical.Select(trees, keeps_others, name, options))
+        return self._then(logical.Select(trees, keeps_others, name=name, options=options))
 
     def _with_keys(
         self, keys: Sequence[str | Expr], named: Mapping[str, Any]

@@ -9,6 +9,7 @@ import pytest
 
 import raystorm as rs
 from raystorm import col, trident
+from raystorm.connectors.decoders import Decode
 from raystorm.testing import Simulation
 
 ORDER = {"status": str, "customer": {"region": str}, "qty": int, "cents": int, "note": int}
@@ -108,6 +109,8 @@ def test_a_row_that_fails_stops_the_topology_or_is_a_dead_letter(tmp_path):
     [letter] = sim.space.stream("sales.unit price.dead").rows()
     assert sim.output(kept) == [(50,), (20,), (100,)]
     assert letter["customer"] == {"region": "s"}
+    with pytest.raises(rs.DefinitionError, match="step_name="):
+        kept.select(col("cents") + 1, step_name="unit price")
 
 
 def test_a_call_that_fails_fails_alone():
@@ -153,3 +156,16 @@ def test_a_source_does_not_decode_fields_that_no_step_reads(tmp_path, source):
         drained(read().select("note"))
     with pytest.raises(rs.RaystormError, match="customer"):
         drained(read().filter(col("customer.region") == "n").select("customer"))
+
+
+def test_a_brokers_decoder_is_narrowed_and_still_tells_a_tombstone_from_a_missing_field():
+    whole = Decode(ORDER, keep={"offset": int, "key": str}, tombstones=True)
+    decode = whole.narrowed(whole.emits.select(["qty", "offset"]))
+
+    def decoded(*values):
+        records = {"value": pa.array(values, pa.binary()), "offset": range(len(values))}
+        return decode.execute(pa.record_batch(records)).to_pydict()
+
+    assert decoded(b'{"qty": 1, "cents": "x"}', None) == {"qty": [1, None], "offset": [0, 1]}
+    with pytest.raises(ValueError, match="'qty'"):
+        decoded(b"{}")

@@ -57,6 +57,8 @@ def select(node: logical.Select, flow: Flow) -> Flow:
     if len(sources) == len(fields) and node.name is None:
         return project(logical.Project(sources), flow)
     with blaming(label):
+        if (taken := node.name or label) in flow.nodes and (node.name or node.keeps_dead_letters):
+            raise DefinitionError(f"the name {taken!r} is taken; give another with step_name=...")
         selection = Selection(node.fields, flow.schema)
         made = selection.schema
         schema = Schema(flow.schema.fields | made.fields) if node.keeps_others else made
