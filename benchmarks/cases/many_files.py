@@ -14,7 +14,8 @@ from raystorm import trident
 from raystorm.testing import Simulation
 
 _FILES = 50_000
-_IDLE_S = 15.0
+#: Long enough to hold one listing of the whole folder.
+_IDLE_S = 51.0
 _S3_IDLE_S = 600
 
 
