@@ -15,6 +15,7 @@ from raystorm.engine.transactions.protocol import (
     EARLIEST,
     DeadLetters,
     Open,
+    PartitionTime,
     TimeSnapshot,
     Transaction,
 )
@@ -99,14 +100,15 @@ class Readmit(Gate):
 class Stamp(Gate):
     """A row is judged by the rows before it in its partition, however they were cut into batches.
 
-    It is late too if one of its windows is closed, as can be if its partition was idle or is new.
+    A row that is in order can still find its window closed, if its partition was silent or is new,
+    or if an earlier run ended. Then a result has gone out without it, which by default is an error.
     """
 
     source: str
     timing: SourceTiming
     max_jump: int
     max_future: int
-    #: Whether a row is an error if the end of an earlier run closed its window.
+    #: Whether a row that is in order is an error if its window is closed.
     stops: bool
     #: Set by the planner. If not, the late rows are dead letters.
     late_is_read: bool = False
@@ -134,8 +136,10 @@ class Stamp(Gate):
         if read.clocks and read.clocks.current is not None and not future.all():
             judged = ~future if future.any() else slice(None)
             lags = np.zeros(len(times), bool)
+            stood = read.clocks.of(read.clocks.current)
             lags[judged] = self._judge(read.clocks, times[judged], now)
-            self._check_not_closed(batch, times, late & ~lags & ~future)
+            if self.stops and (in_order := late & ~lags & ~future).any():
+                self._check_not_closed(batch, times, int(in_order.argmax()), stood)
             late |= lags
         self._report(scope, batch, future, "future", _FUTURE)
         self._report(scope, batch, late & ~future, "late", _BEHIND)
@@ -156,16 +160,26 @@ class Stamp(Gate):
         else:
             self._set_aside(scope, self.context.name, batch.filter(rows), reason)
 
-    def _check_not_closed(self, batch: pa.RecordBatch, times: Micros, suspects: Mask) -> None:
-        if not (self.stops and suspects.any() and self.source in self._before.closed):
+    def _check_not_closed(
+        self, batch: pa.RecordBatch, times: Micros, row: int, partition: PartitionTime
+    ) -> None:
+        expects_late_rows = self.late_is_read or self.timing.closes_when_idle
+        # A later segment of a file may be behind the segments before it, and then it is just late.
+        was_left_behind = partition.status == "idle" or partition.place[1] == 0
+        if self.source in self._before.closed:
+            cause = "the end of an earlier run closed its windows"
+            remedy = "Topology(..., at_end='keep_open'), and a lag_s that covers them"
+        elif was_left_behind and not expects_late_rows:
+            cause = "while its partition was silent or not yet there, others closed its windows"
+            remedy = "a lag_s that covers the longest time for which a writer holds rows back"
+        else:
             return
-        row, open_from = int(suspects.argmax()), self._open_from(self._before.time_of(self.source))
+        open_from = self._open_from(self.time.watermark(self._before))
         raise TopologyError(
-            f"source {self.source!r} has a row of {time_text(int(times[row]))}, but the end of an "
-            f"earlier run closed its windows up to {time_text(open_from)}. To go on and treat such "
-            "rows as late, give event_time on_error='dead_letter'. To count them, discard the "
-            "windows' state and the source's positions with `raystorm space reset`, and run again "
-            "with Topology(..., at_end='keep_open'), and a lag_s that covers them",
+            f"source {self.source!r} has a row of {time_text(int(times[row]))}, but {cause} up to "
+            f"{time_text(open_from)}. To go on and treat such rows as late, give event_time "
+            "on_error='dead_letter'. To count them, discard the windows' state and the source's "
+            f"positions with `raystorm space reset`, and run again with {remedy}",
             component=self.source,
             row=self._describe(batch, row),
         )

@@ -3,6 +3,7 @@
 import pytest
 from timed_rows import NOW, Simulation, Topic, at, counted
 
+import raystorm as rs
 from raystorm import trident
 from raystorm.trident import Count, Tumbling
 
@@ -83,3 +84,21 @@ def test_a_pause_and_a_stop_close_nothing(tmp_path):
     with Simulation(app, collect=[counts], space=tmp_path, start_time=NOW + 9999) as sim:
         sim.advance(0.5)
     assert sim.output(counts) == [("a", 100, 110, 2)]
+
+
+def test_a_writer_that_was_left_behind_stops_the_run_until_the_lag_covers_it():
+    def counts(lag_s):
+        topic, app = Topic("steady", "rare"), trident.Topology("t")
+        rows = app.stream(topic, name="in").event_time("time", lag_s=lag_s, idle_s=0.5)
+        windows = rows.window(Tumbling(1)).aggregate(n=Count())
+        with Simulation(app, collect=[windows]) as sim:
+            for time in range(12):
+                topic.rows["steady"] += at(time)
+                if time % 6 == 5:
+                    topic.rows["rare"] += at(*range(time - 5, time + 1))
+                sim.advance(0.5)
+        return [row.n for row in sim.output(windows)]
+
+    with pytest.raises(rs.TopologyError, match="while its partition was silent"):
+        counts(lag_s=0)
+    assert counts(lag_s=6) == [2] * 5
