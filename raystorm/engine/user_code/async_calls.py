@@ -71,6 +71,7 @@ class AsyncCalls:
         self._invoker, self._runner = invoker, invoker.runner
         self._timeout_s, self._keep_order = timeout_s, keep_order
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_report_unless_killed)
         self._queued: deque[_Job] = deque()
         self._in_flight: set[asyncio.Task[_Call]] = set()
         #: The calls that are started and not yet delivered, in the order that they must leave.
@@ -145,6 +146,11 @@ class AsyncCalls:
             self._invoker.collect(await result if inspect.isawaitable(result) else result, out)
 
     def close(self) -> None:
+        """As `asyncio.run` does, cancel what still runs, such as the user's background tasks."""
+        if pending := asyncio.all_tasks(self._loop):
+            for task in pending:
+                task.cancel()
+            self.run(asyncio.wait(pending, timeout=self._timeout_s))
         self.run(self._loop.shutdown_asyncgens())
         self._loop.close()
 
@@ -265,6 +271,12 @@ class AsyncCalls:
             call.job.unfinished -= 1
             if not call.job.unfinished:
                 call.job.on_done()
+
+
+def _report_unless_killed(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A simulated kill leaves calls pending, as a real one does, and that is no error."""
+    if "exception" in context or "task" not in context:
+        loop.default_exception_handler(context)
 
 
 @types.coroutine
