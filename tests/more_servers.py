@@ -67,10 +67,10 @@ class Rabbit(Server):
     def command(self):
         return [program("rabbitmq-server", "rabbitmq-server", "/usr/lib/rabbitmq/bin")]
 
-    def new_queue(self, bodies, delivery_limit=None):
+    def new_queue(self, bodies, delivery_limit=None, auto_delete=False):
         """With a limit it is a quorum queue, to which RabbitMQ 4 gives a limit of 20 by default."""
         quorum = {"x-queue-type": "quorum", "x-delivery-limit": delivery_limit}
-        return new_queue(self.url, bodies, quorum if delivery_limit else None)
+        return new_queue(self.url, bodies, quorum if delivery_limit else None, auto_delete)
 
     def publish(self, queue, bodies):
         publish(self.url, queue, bodies)
@@ -87,10 +87,12 @@ def connect(url):
     return closing(pika.BlockingConnection(pika.URLParameters(url)))
 
 
-def new_queue(url, bodies, arguments=None):
+def new_queue(url, bodies, arguments=None, auto_delete=False):
     name = uuid.uuid4().hex
     with connect(url) as connection:
-        connection.channel().queue_declare(name, durable=True, arguments=arguments)
+        connection.channel().queue_declare(
+            name, durable=True, auto_delete=auto_delete, arguments=arguments
+        )
     publish(url, name, bodies)
     return name
 

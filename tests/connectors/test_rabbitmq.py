@@ -96,17 +96,28 @@ def test_runs_that_finish_nothing_put_only_one_message_at_risk(rabbit_server, ev
         run_until(simulation, lambda: {row.n for row in simulation.output(rows)} >= {*range(1, 20)})
 
 
-def test_a_deactivated_spout_takes_no_messages(rabbit_server, eventually):
-    queue = rabbit_server.new_queue(numbers(1), delivery_limit=20)
+@pytest.mark.parametrize("kind", [{"delivery_limit": 20}, {"auto_delete": True}], ids=str)
+def test_a_deactivated_spout_stops_prefetching_and_keeps_its_queue(rabbit_server, eventually, kind):
+    queue = rabbit_server.new_queue(numbers(1), **kind)
     topology, rows = reading(rabbit_server, queue)
     with Simulation(topology) as simulation:
         run_until(simulation, lambda: simulation.output(rows))
         simulation.deactivate()
-        run_until(simulation, lambda: not rabbit_server.about(queue).consumer_count)
-        rabbit_server.publish(queue, numbers(50))
-        eventually(lambda: rabbit_server.depth(queue) == 50)
+        sent = 1
+
+        def messages_pile_up():
+            nonlocal sent
+            rabbit_server.publish(queue, numbers(10))
+            sent += 10
+            return rabbit_server.depth(queue) >= 50
+
+        eventually(messages_pile_up)
+        waiting = rabbit_server.depth(queue)
+        time.sleep(0.3)
+        assert rabbit_server.depth(queue) >= waiting - 1
+        assert sent < 4096  # or they piled up only behind a full prefetch
         simulation.activate()
-        run_until(simulation, lambda: len(simulation.output(rows)) == 51)
+        run_until(simulation, lambda: len(simulation.output(rows)) == sent)
 
 
 def test_a_full_prefetch_hurries_the_acks():

@@ -9,7 +9,7 @@ risk. If so, the prefetch grows only as messages are acked.
 import threading
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from raystorm.errors import DefinitionError, InputError, TransientError
 from raystorm.extras import extra
@@ -40,16 +40,18 @@ def check_url(url: str, name: str) -> None:
 
 
 class Consumer:
-    """The spout takes `deliveries`, adds tags to `acks`, and sets `wants_messages`."""
+    """The spout takes `deliveries`, adds tags to `acks`, and sets `demand`."""
 
     def __init__(self, url: str, queue: str, prefetch: int, name: str) -> None:
         self.deliveries: deque[Delivery] = deque()
         self.acks: deque[int] = deque()
-        self.wants_messages = False
+        #: "paused" keeps a subscription for one message, or an auto-delete queue would be deleted.
+        self.demand: Literal["none", "paused", "full"] = "none"
         #: Why the connection ended.
         self.error: Exception | None = None
         self._queue, self._max_prefetch, self._name = queue, prefetch, name
         self._subscription: str | None = None
+        self._subscribed_prefetch = 0
         self._prefetch, self._acked_count, self._is_at_risk = 1, 0, True
         #: Tags from the oldest that is not acked, and those among them that are.
         self._tags: deque[int] = deque()
@@ -104,7 +106,7 @@ class Consumer:
                     raise ConnectionError("the broker cancelled the subscription")
                 self._update_subscription()
                 self._send_acks()
-            self._unsubscribe()
+            self._subscribe(0)
             self._send_acks()
             # A channel passes a burst of acks to a quorum queue in steps, and stops when it closes.
             self._connection.sleep(_IN_TRANSIT_S)
@@ -115,33 +117,28 @@ class Consumer:
             self._disconnect()
 
     def _update_subscription(self) -> None:
-        if not self.is_subscribed:
-            if self.wants_messages:
-                self._subscribe()
-            return
         if self._prefetch < self._max_prefetch:
             if not self._is_at_risk:
-                self._subscribe(self._max_prefetch)
+                self._prefetch = self._max_prefetch
             elif self._acked_count + len(self.acks) >= 2 * self._prefetch - 1:
-                self._subscribe(min(2 * self._prefetch, self._max_prefetch))
-        if not self.wants_messages:
-            self._unsubscribe()
+                self._prefetch = min(2 * self._prefetch, self._max_prefetch)
+        self._subscribe({"none": 0, "paused": 1, "full": self._prefetch}[self.demand])
 
-    def _unsubscribe(self) -> None:
-        if self._subscription is not None:
+    def _subscribe(self, prefetch: int) -> None:
+        """A subscription's prefetch is fixed, so a new one replaces the old. 0 is none."""
+        if prefetch == self._subscribed_prefetch:
+            return
+        old, new = self._subscription, None
+        if prefetch < self._subscribed_prefetch:
             # pika rejects what arrives after a cancel, so first let in what is on its way.
             self._connection.sleep(_IN_TRANSIT_S)
-            self._channel.basic_cancel(self._subscription)
-            self._subscription = None
-
-    def _subscribe(self, prefetch: int | None = None) -> None:
-        """A subscription's prefetch is fixed, so a new one takes the place of the old."""
-        old, self._prefetch = self._subscription, prefetch or self._prefetch
-        self._channel.basic_qos(prefetch_count=self._prefetch)
-        self._subscription = self._channel.basic_consume(self._queue, self._on_message)
+        if prefetch:
+            self._channel.basic_qos(prefetch_count=prefetch)
+            new = self._channel.basic_consume(self._queue, self._on_message)
         # Only now, since a queue can be set to delete itself when it has no subscription.
         if old is not None:
             self._channel.basic_cancel(old)
+        self._subscription, self._subscribed_prefetch = new, prefetch
 
     def _send_acks(self) -> None:
         acked = {self.acks.popleft() for _ in range(len(self.acks))}

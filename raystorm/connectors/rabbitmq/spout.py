@@ -33,6 +33,7 @@ class RabbitSpout(Spout):
     """
 
     single_threaded = True
+    consumes_input = True
 
     def __init__(
         self, url: str, queue: str, *, emits: SchemaLike = None, prefetch: int = 4096
@@ -65,8 +66,8 @@ class RabbitSpout(Spout):
             raise (error if context.restarts else InputError(str(error))) from None
 
     def deactivate(self) -> None:
-        if self._consumer:
-            self._consumer.wants_messages = False
+        if self._consumer and self._consumer.demand == "full":
+            self._consumer.demand = "paused"
 
     def next_tuple(self) -> None:
         consumer = self._consumer or self._connect()
@@ -76,7 +77,8 @@ class RabbitSpout(Spout):
             raise consumer.error
         if self._bad_body is None:
             # After a pause, what is left comes first, so that no more than `prefetch` pile up.
-            consumer.wants_messages |= not consumer.deliveries
+            if not consumer.deliveries:
+                consumer.demand = "full"
         elif not (consumer.is_subscribed or consumer.deliveries or self._pending):
             self.close()
             raise self._bad_body
@@ -121,7 +123,7 @@ class RabbitSpout(Spout):
         try:
             batch = self._to_batch(deliveries)
         except InputError as error:
-            self._bad_body, consumer.wants_messages = self._bad_body or error, False
+            self._bad_body, consumer.demand = self._bad_body or error, "none"
             if not (deliveries := list(filter(self._can_decode, deliveries))):
                 return
             batch = self._to_batch(deliveries)
