@@ -27,6 +27,12 @@ class Tally(pystorm.BatchingBolt):
         self.emit([len(tups)])
 
 
+class AcksFirst(pystorm.Bolt):
+    def process(self, tup):
+        self.ack(tup)
+        self.emit([1])
+
+
 class Frail(pystorm.Bolt):
     """Does what a row says: once if the row also names a file to remember that by."""
 

@@ -74,6 +74,13 @@ def test_a_batching_bolt_works_on_tick_tuples():
     assert simulation.output(tallies) == [(7,)]
 
 
+def test_an_anchor_that_was_already_acked_stops_the_topology():
+    topology = rs.Topology("t")
+    topology.spout([1], emits={"n": int}).bolt(rs.ShellBolt(pystorm("AcksFirst"), emits={"n": int}))
+    with pytest.raises(rs.RaystormError, match="emit before the ack"):
+        Simulation(topology).drain()
+
+
 def test_a_child_that_goes_wrong_is_reported_and_replaced(tmp_path, caplog):
     troubles = {
         "raise": "ValueError: a bad row",

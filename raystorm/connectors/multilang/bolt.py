@@ -12,6 +12,7 @@ carries the child's error, because a sync is no proof of life: pystorm sends one
 
 import itertools
 import math
+import reprlib
 import time
 from collections.abc import Iterable
 from typing import Any, Unpack
@@ -95,7 +96,7 @@ class ShellBolt(Shell, Bolt):
             self._next_tick_tuple = now + self.tick_tuple_s
             tick = {"comp": "__system", "stream": "__tick", "task": -1}
             self._round.append(
-                framed({"id": next(self._ids), **tick, "tuple": [self.tick_tuple_s]})
+                framed({"id": f"-{next(self._ids)}", **tick, "tuple": [self.tick_tuple_s]})
             )
         if now >= self._next_heartbeat:
             self._next_heartbeat = now + _HEARTBEAT_S
@@ -135,6 +136,8 @@ class ShellBolt(Shell, Bolt):
                 self._listen(owing=owing)
                 return
             except ChildError as error:
+                if error is self._fatal:
+                    return
                 self._deaths += 1
                 self._blame(error)
                 self._replace(error)
@@ -177,15 +180,28 @@ class ShellBolt(Shell, Bolt):
             self.reset_timeout(row)
             self._add(row)
 
+    def _anchors(self, message: Message) -> list[Row]:
+        given: Any = message.get("anchors") or ()
+        ids = map(str, [given] if isinstance(given, str | int) else given)
+        anchors = []
+        for id in ids:
+            if id in self._held:
+                anchors.append(self._held[id])
+            elif not id.startswith("-"):  # a tick's id is negative
+                # No new child can mend this: the row is settled, so nothing would replay the emit.
+                self._fatal = self._child.fault(
+                    f"anchored a tuple to {reprlib.repr(id)}, which it had acked or failed, or "
+                    "was never sent. The tuple could be lost, so emit before the ack"
+                )
+                raise self._fatal
+        return anchors
+
     def _obey(self, message: Message) -> None:
-        # An id that is not held is a tick's, or was settled before.
+        # An ack or a fail of an id that is not held is a tick's, or a repeat.
         match message["command"]:
             case "emit":
                 row, stream, task = self._emitted(message)
-                ids: Any = message.get("anchors") or ()
-                ids = [ids] if isinstance(ids, str | int) else ids
-                anchors = [self._held[id] for id in map(str, ids) if id in self._held]
-                self.emit(*row, stream=stream, anchors=anchors, task=task)
+                self.emit(*row, stream=stream, anchors=self._anchors(message), task=task)
             case "ack" if (acked := self._held.pop(str(message["id"]), None)) is not None:
                 self._deaths, self._last_failed, self._reported = 0, None, None
                 self.ack(acked)
