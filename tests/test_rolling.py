@@ -116,12 +116,12 @@ def test_impossible_sizes_are_refused(make):
         make()
 
 
-def test_a_row_dated_tomorrow_is_set_aside():
+def test_a_row_dated_tomorrow_counts_when_it_arrives():
     topology = rs.Topology("clocks")
     rows = topology.spout([], name="rows", emits={"key": str, "at": float})
     counts = rows.bolt(RollingCount("key", window_s=2, time="at"), name="count")
     with Simulation(topology, feed=["rows"], start_time=100) as simulation:
         simulation.feed("rows", [("today", 100.5), ("tomorrow", 86_500.0)])
         simulation.advance(1.5)
-        assert simulation.output(counts) == [(101.0, ["today"], [1])]
+        assert simulation.output(counts) == [(101.0, ["today", "tomorrow"], [1, 1])]
         assert simulation.counters()["count"]["mistimed"] == 1

@@ -66,11 +66,11 @@ class RollingCount(BatchBolt):
     def execute(self, batch: pa.RecordBatch) -> None:
         now = self.context.now()
         times = np.asarray(batch[self._time]) if self._time else np.full(len(batch), now)
-        # Rows from a wrong clock would otherwise be held until their day came.
+        # Rows from a wrong clock count now, and are not held until their day comes.
         is_due = times <= now + self._counter.slots * self._period_s
         if not is_due.all():
             self.context.count("mistimed", int((~is_due).sum()))
-            batch, times = batch.filter(is_due), times[is_due]
+            times = np.where(is_due, times, now)
         counts = batch[self._count] if self._count else None
         self._counter.add(self.keys_of(batch), counts, slots=np.floor(times / self._period_s))
 
