@@ -274,7 +274,7 @@ def _filled_queue(url: str, records: int) -> str:
 def from_rabbit(url: str, records: int) -> Report:
     topology = rs.Topology("reading")
     messages = topology.spout(RabbitSpout(url, _filled_queue(url, records), prefetch=_PREFETCH))
-    with rs.run(topology, collect=messages, active=False) as running:
+    with rs.run(topology, space="space", collect=messages, active=False) as running:
         started, size, left = time.perf_counter(), 0, records
         running.activate()
         for batch in running.batches():

@@ -50,10 +50,24 @@ def run(
     space in the user's data folder. On a cluster that space is the default, and Trident resumes.
     """
     streams = tuple(collect) if isinstance(collect, list | tuple | set) else (collect,)
+    return _start(
+        topology, streams, lasts_on_cluster=True, space=space, active=active, address=address
+    )
+
+
+def _start(
+    topology: Buildable,
+    streams: tuple[Any, ...],
+    *,
+    lasts_on_cluster: bool,
+    space: Space | str | os.PathLike[str] | None = None,
+    active: bool = True,
+    address: str | None = None,
+) -> Running:
     _make_way_for(topology.name)
     remove_abandoned_spaces()
     on_cluster = embedded.joins_cluster(address)
-    is_durable = space is not None or on_cluster
+    is_durable = space is not None or (on_cluster and lasts_on_cluster)
     chosen = _lasting_space(space) if is_durable else temporary_space()
     if on_cluster:
         _connect(address)
@@ -65,9 +79,11 @@ def run(
         graph = graph.on_cores(embedded.cores())
         letter_space = durable_space() if resuming.reentries(graph) and not is_durable else None
         graph = with_changes(graph, is_durable=is_durable, separate_letter_space=letter_space)
-        resumes = space is not None or (on_cluster and graph.is_transactional)
+        resumes = space is not None or (is_durable and graph.is_transactional)
         if resumes:
             graph = resuming.with_backlogs(graph)
+        else:
+            resuming.check_needs_no_backlog(graph)
         lock, stores = None, graph.sources or graph.stateful_bolts or graph.backlogged
         # Until it has late rows, a run that asks for no dead letters leaves the data folder alone.
         if stores and (is_durable or topology.dead_letters or resuming.has_letters(graph)):
@@ -97,9 +113,11 @@ def run(
 def collect(stream: Any, **options: Any) -> pa.Table:
     """Run a stream's topology until its input ends, and return the stream's rows.
 
-    In Trident, an aggregate, a join or `first_n` then ranges over the whole input.
+    In Trident, an aggregate, a join or `first_n` then ranges over the whole input. With no `space`
+    it starts afresh, even on a cluster.
     """
-    with run(stream.topology.for_whole_input(stream), collect=[stream], **options) as running:
+    topology = stream.topology.for_whole_input(stream)
+    with _start(topology, (stream,), lasts_on_cluster=False, **options) as running:
         running.wait()
         return running.table(stream)
 

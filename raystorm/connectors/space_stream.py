@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError, InputError
+from raystorm.space.defaults import is_temporary
 from raystorm.space.space import Space
 from raystorm.space.stream import Cursor, Stream
 from raystorm.topology.context import Context
@@ -55,6 +56,7 @@ class SpaceStream(Source):
         """Called with the topology's space, before `partitions`."""
         if not self._has_own_space:
             self._space = space
+        self.consumes_input = not is_temporary(self._space or space)
 
     def partitions(self) -> list[str]:
         stream = self._stream

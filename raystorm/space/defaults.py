@@ -35,6 +35,10 @@ def temporary_space() -> Space:
     return space
 
 
+def is_temporary(space: Space) -> bool:
+    return space.is_folder and Path(space.location).name.startswith(_PREFIX)
+
+
 def remove_abandoned_spaces() -> None:
     """Remove this user's temporary spaces whose owners have died."""
     for marker in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_OWNED}"):

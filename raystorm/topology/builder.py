@@ -14,7 +14,7 @@ from raystorm.topology import checks, groupings
 from raystorm.topology.components import DEFAULT_STREAM, Bolt, StatefulBolt
 from raystorm.topology.declaring import as_spout, check_bolt, options_of, streams_of
 from raystorm.topology.expression_bolts import expression_bolt
-from raystorm.topology.functions import as_bolt, default_name
+from raystorm.topology.functions import GeneratorSpout, as_bolt, default_name
 from raystorm.topology.graph import COORDINATOR, Component, Edge, Graph, stream_label
 from raystorm.topology.naming import blaming, check_name, look_up
 from raystorm.topology.pickling import pickled
@@ -55,7 +55,11 @@ class Topology:
             spout = as_spout(code, emits)
             name = name or default_name(code if callable(code) else spout)
             component = Component(
-                name, options_of(spout, options), streams_of(spout, emits), is_spout=True
+                name,
+                options_of(spout, options),
+                streams_of(spout, emits),
+                is_spout=True,
+                is_divisible=not isinstance(spout, GeneratorSpout) or spout.takes_context,
             )
             if component.options.on_error != "stop":
                 raise DefinitionError("on_error belongs on the bolt that may fail a row")
@@ -137,7 +141,7 @@ class Topology:
         graph = Graph(self.name, self.settings, components, tuple(edges), code, space, {}, sources)
         # In the cluster's own space, only Trident goes on from earlier runs.
         graph = survey(graph, code.values(), resumes=not (on_cluster and space_is_default))
-        graph.check_state_has_owners()
+        graph.check_task_counts()
         return graph
 
     def _reentries(self) -> Iterator[tuple[Component, Source, Edge]]:

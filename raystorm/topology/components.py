@@ -89,6 +89,8 @@ class Spout(Emitter):
     """
 
     single_threaded = False
+    #: True if an ack removes the row from its input, so that no later run can read it.
+    consumes_input = False
     _ended = False
 
     def open(self, context: Context) -> None:

@@ -80,12 +80,15 @@ class Wrapped(Emitter):
         self.declared = declared.attributes
         vars(self).update(declared.attributes)
 
-    def bound(self, context: Context) -> Callable[..., Any]:
+    @property
+    def takes_context(self) -> bool:
         try:
-            wants_context = "context" in inspect.signature(self.function).parameters
+            return "context" in inspect.signature(self.function).parameters
         except ValueError:  # a built-in with no signature
-            wants_context = False
-        return partial(self.function, context=context) if wants_context else self.function
+            return False
+
+    def bound(self, context: Context) -> Callable[..., Any]:
+        return partial(self.function, context=context) if self.takes_context else self.function
 
 
 class GeneratorSpout(Wrapped):

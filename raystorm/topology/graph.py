@@ -41,6 +41,8 @@ class Component:
     is_stateful: bool = False
     #: For a Trident stage, the steps that are fused into it.
     steps: tuple[str, ...] = ()
+    #: False for a generator that cannot tell its tasks apart, so that each would emit every row.
+    is_divisible: bool = True
 
     @property
     def tasks(self) -> list[TaskId]:
@@ -181,7 +183,13 @@ class Graph:
     def stateful_bolts(self) -> set[str]:
         return {name for name, component in self.components.items() if component.is_stateful}
 
-    def check_state_has_owners(self) -> None:
+    def check_task_counts(self) -> None:
+        for name, component in self.components.items():
+            if len(component.tasks) > 1 and not component.is_divisible:
+                raise DefinitionError(
+                    f"each task of spout {name!r} would emit all of its rows; give the function a "
+                    "parameter `context`, and share them out by its task_index and task_count"
+                )
         for bolt in sorted(self.stateful_bolts):
             is_keyed = any(isinstance(e.grouping, Fields) for e in self.inputs_of(bolt).values())
             if len(self.tasks_of(bolt)) > 1 and not is_keyed:
@@ -217,7 +225,7 @@ class Graph:
             graph = self.replan(self, tasks)
             return Rebalance(graph, frozenset(self.components), frozenset(graph.components))
         graph = self.resized(tasks)
-        graph.check_state_has_owners()
+        graph.check_task_counts()
         # A spout that has no positions would start all over again, so it moves only if named.
         movable = (n for n, c in self.components.items() if not c.is_spout or n in self.partitions)
         replaced = frozenset(tasks or movable)

@@ -10,6 +10,7 @@ from raystorm.space.transaction_log import TopologyRecords
 from raystorm.topology.functions import GeneratorSpout
 from raystorm.topology.graph import Graph, stream_label
 from raystorm.topology.reentry import Reentry
+from raystorm.topology.sources import Position, Source
 from raystorm.topology.table_source import TableSource
 
 
@@ -22,7 +23,11 @@ def resumed(graph: Graph) -> Graph:
         # Trident makes this check as it is built.
         stored.continued({}, graph.sources, graph.space.location, graph.stateful_bolts)
     _check_no_letter_is_stranded(graph)
-    return replace(graph, partitions={**graph.partitions, **_table_partitions(graph, stored)})
+    begun = stored.progress().begun()
+    for name in graph.sources.keys() & begun.keys():
+        if isinstance(source := graph.sources[name], Source):
+            source.check_resumable(begun[name])
+    return replace(graph, partitions={**graph.partitions, **_table_partitions(graph, begun)})
 
 
 def afresh(graph: Graph) -> Graph:
@@ -61,6 +66,19 @@ def with_backlogs(graph: Graph) -> Graph:
     return replace(graph, backlogged=frozenset(backlogged))
 
 
+def check_needs_no_backlog(graph: Graph) -> None:
+    """With no space to keep them in, collected rows must be ones that a later run makes again."""
+    for edge in graph.edges:
+        for name in sorted(graph.upstream_of(edge.source)) if edge.collected_as else ():
+            for step in graph.components[name].steps or [name]:
+                if getattr(graph.sources.get(step) or graph.code[name], "consumes_input", False):
+                    raise DefinitionError(
+                        f"{step!r} never reads a row twice, so rows of {edge.collected_as!r} "
+                        "would be lost if this program failed before it took them. Pass space= a "
+                        "folder, which keeps them for the next run"
+                    )
+
+
 def _starts_again(graph: Graph, component: str) -> bool:
     """Whether all of its input comes from generators, which have no position."""
     spouts = [name for name in graph.upstream_of(component) if graph.components[name].is_spout]
@@ -90,9 +108,10 @@ def reentries(graph: Graph) -> list[Reentry]:
     return [source for source in graph.sources.values() if isinstance(source, Reentry)]
 
 
-def _table_partitions(graph: Graph, stored: TopologyRecords) -> dict[str, tuple[str, ...]]:
+def _table_partitions(
+    graph: Graph, begun: dict[str, dict[str, Position]]
+) -> dict[str, tuple[str, ...]]:
     tables = {name: each for name, each in graph.sources.items() if isinstance(each, TableSource)}
-    begun = stored.progress().begun() if tables else {}
     partitions = {}
     for name in tables.keys() & begun.keys():
         try:

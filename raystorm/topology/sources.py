@@ -77,6 +77,8 @@ class Source(ABC):
     is_auxiliary = False
     #: True if only speed depends on how many tasks read it, so that by default several may.
     reads_in_parallel = False
+    #: True if `commit` moves the input itself on, so that a run on any space starts after it.
+    consumes_input = False
 
     @abstractmethod
     def partitions(self) -> Sequence[str]:
@@ -119,6 +121,9 @@ class Source(ABC):
         If not, a plain topology keeps the position in its space, as Trident always does.
         """
         return False
+
+    def check_resumable(self, positions: Mapping[str, Position]) -> None:  # noqa: B027 - optional
+        """Called in the driver with an earlier run's positions. Raise if rows could be missed."""
 
     @property
     def needs_driver(self) -> bool:
@@ -185,6 +190,9 @@ class _MappedSource(Source):
     def keeps_position(self, partition: str) -> bool:
         return self._source.keeps_position(partition)
 
+    def check_resumable(self, positions: Mapping[str, Position]) -> None:
+        self._source.check_resumable(positions)
+
     def place_of(self, partition: str) -> tuple[str, int]:
         return self._source.place_of(partition)
 
@@ -200,6 +208,7 @@ class _MappedSource(Source):
 
     def use_space(self, space: Space) -> None:
         self._source.use_space(space)
+        self.consumes_input = self._source.consumes_input
 
     def in_driver(self, stopped: threading.Event) -> None:
         self._source.in_driver(stopped)

@@ -73,3 +73,13 @@ def test_new_code_that_would_strand_a_backlog_is_refused(tmp_path):
 def test_a_generators_rows_are_not_kept_since_it_makes_them_again():
     stream = rs.Topology("t").spout(lambda: [1], name="in", emits=NUMBER)
     assert not with_backlogs(stream.topology.build(collect=(stream,))).backlogged
+
+
+@pytest.mark.parametrize("api", [rs, trident], ids=["plain", "trident"])
+def test_to_collect_from_a_queue_needs_a_space(tmp_path, api):
+    queue, app = rs.Space(tmp_path).stream("jobs", NUMBER), api.Topology("job")
+    queue.write([1, 2])
+    source = rs.SpaceStream("jobs", space=tmp_path, follow=False)
+    with pytest.raises(rs.DefinitionError, match="'jobs' never reads a row twice"):
+        rs.collect((app.spout if api is rs else app.stream)(source))
+    assert queue.count() == 2

@@ -50,6 +50,10 @@ def test_what_must_outlast_a_run_is_in_the_data_folder(data_folder):
     assert chosen(rs.run, address="auto") == data_folder
 
 
+def test_collect_starts_afresh_on_a_cluster_too(data_folder):
+    assert chosen(lambda topology: rs.collect(topology["sink"], address="auto")) != data_folder
+
+
 @pytest.mark.parametrize("api", [rs, trident], ids=["plain", "trident"])
 def test_a_run_with_no_space_starts_afresh_and_keeps_its_dead_letters(
     data_folder, api, monkeypatch

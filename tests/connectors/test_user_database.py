@@ -37,6 +37,11 @@ def sql(database, *statements):
     return rows
 
 
+def table_with_drawn_ids(database):
+    kind = "serial primary key" if "://" in database else "integer primary key autoincrement"
+    return f"create table t (id {kind})"
+
+
 def run(source, sink=None):
     topology = rs.Topology("t")
     rows = topology.spout(source[0], emits=source[1]) if sink else topology.spout(source)
@@ -163,7 +168,7 @@ def test_postgres_parses_json_text_and_cuts_no_value(postgres_url):
 
 
 def test_a_table_is_followed_and_a_rerun_resumes(database, tmp_path):
-    sql(database, f"create table t (id {'serial' if '://' in database else 'integer'} primary key)")
+    sql(database, table_with_drawn_ids(database))
     add = "insert into t default values"
     sql(database, add, add, add, "delete from t where id = 2")
     found = []
@@ -181,16 +186,15 @@ def test_a_table_is_followed_and_a_rerun_resumes(database, tmp_path):
 @pytest.mark.parametrize("reuses", [False, True])
 def test_numbers_that_would_be_used_again_stop_the_topology(database, reuses):
     is_postgres, add = "://" in database, "insert into t default values"
-    sqlite_id = "integer primary key" + ("" if reuses else " autoincrement")
-    sql(database, f"create table t (id {'serial primary key' if is_postgres else sqlite_id})")
-    sql(database, add, add)
+    sql(database, table_with_drawn_ids(database), add, add)
+    reset = "truncate t restart identity" if is_postgres else "delete from sqlite_sequence"
     topology = rs.Topology("t")
     rows = topology.spout(rs.TableRows(database, "t", emits={"id": int}, follow=True))
     outcome = pytest.raises(rs.InputError, match="go on from 1") if reuses else nullcontext()
     with outcome, Simulation(topology) as simulation:
         simulation.advance(0.5)
-        sql(database, "truncate t restart identity" if is_postgres and reuses else "delete from t")
-        sql(database, add) if reuses else simulation.advance(0.5)
+        sql(database, "delete from t")
+        sql(database, reset, add) if reuses else simulation.advance(0.5)
         simulation.advance(0.5)
         sql(database, add)
         simulation.advance(0.5)
@@ -211,6 +215,24 @@ def test_ids_that_the_application_draws_cannot_be_followed(database):
     with pytest.raises(rs.InputError, match="would be missed"):
         rs.TableRows(database, "t", emits={"id": int}, follow=True).partitions()
     assert run(rs.TableRows(database, "t", emits={"id": int})) == [(51,)]
+
+
+@pytest.mark.parametrize("api", [rs, trident], ids=["plain", "trident"])
+def test_a_rerun_that_could_miss_rows_is_refused(database, tmp_path, api):
+    def read(**options):
+        app, source = api.Topology("t"), rs.TableRows(database, "t", emits={"id": int}, **options)
+        rows = (app.spout if api is rs else app.stream)(source)
+        with Simulation(app, collect=[rows], space=tmp_path / "space") as simulation:
+            simulation.drain()
+        return simulation.output(rows)
+
+    # In PostgreSQL the application draws these, and SQLite may use one again.
+    sql(database, "create table t (id integer primary key)", "insert into t values (51)")
+    assert read() == [(51,)]
+    sql(database, "insert into t values (52)")
+    with pytest.raises(rs.InputError, match="would be missed"):
+        read()
+    assert read(trust_cursor=True) == [(52,)]
 
 
 @pytest.mark.parametrize(

@@ -113,3 +113,16 @@ def test_a_class_is_named_in_snake_case():
 
     stream = rs.Topology("t").spout([{"n": 1}]).bolt(HTTPFetch2Times())
     assert stream.component == "http_fetch2_times"
+
+
+def test_a_generator_that_cannot_share_out_its_rows_has_one_task():
+    def graph(generator, tasks):
+        topology = rs.Topology("t")
+        topology.spout(generator, name="in", emits={"n": int}, parallelism=tasks)
+        return topology.build()
+
+    with pytest.raises(rs.DefinitionError, match="would emit all of its rows"):
+        graph(lambda: [1], 2)
+    with pytest.raises(rs.DefinitionError, match="would emit all of its rows"):
+        graph(lambda: [1], 1).rebalanced({"in": 2})
+    assert len(graph(lambda context: [context.task_index], 2).tasks) == 2

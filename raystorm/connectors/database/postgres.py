@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raystorm.connectors.database.table import Rows, Table, listed, quoted
+from raystorm.connectors.database.table import OR_TRUST_CURSOR, Rows, Table, listed, quoted
 from raystorm.data.groups import group_rows
 from raystorm.data.json_text import iso_times, json_objects, text_of
 from raystorm.data.schema import Schema
@@ -69,7 +69,8 @@ class PostgresTable(Table):
         if is_replica or not is_table:
             raise InputError(
                 f"{self.address} is a view or a replica, where rows that commit late would be "
-                "missed; follow the table itself, on the primary or publisher"
+                "missed; follow the table itself, on the primary or publisher. "
+                f"{OR_TRUST_CURSOR}"
             )
         if not (sequences := self._sequences(cursor)):
             raise InputError(
@@ -91,7 +92,7 @@ class PostgresTable(Table):
     def how_to_add_cursor(self) -> str:
         return (
             f"Run ALTER TABLE {self._name} ADD seq bigint GENERATED ALWAYS AS IDENTITY UNIQUE, "
-            'and pass cursor="seq"'
+            f'and pass cursor="seq". {OR_TRUST_CURSOR}'
         )
 
     def last_drawn(self, cursor: str) -> int | None:

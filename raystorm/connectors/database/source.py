@@ -5,6 +5,7 @@ to pass. The reader notes it, and then the transactions that are writing to the 
 have ended, no lower number can appear, and it reads up to there. A position is the last number.
 """
 
+from collections.abc import Mapping
 from contextlib import closing
 
 import pyarrow as pa
@@ -27,7 +28,9 @@ class TableRows(Source):
     """The columns in `emits` of each row of a table, in the order of `cursor`.
 
     `cursor` is a unique column whose numbers rise as rows are added, such as an identity. With
-    `follow` it never ends, and looks for new rows every `poll_s`.
+    `follow` it never ends, and looks for new rows every `poll_s`. To follow, or to go on from an
+    earlier run, the database must draw the numbers, unless you promise with `trust_cursor` that
+    each row gets a higher one than all before it.
     """
 
     replay: Replay = "opaque"
@@ -41,22 +44,35 @@ class TableRows(Source):
         cursor: str = "id",
         follow: bool = False,
         poll_s: float = 0.2,
+        trust_cursor: bool = False,
     ) -> None:
         self._address = Address.of(database, table)
         self.on_driver_node = self._address.is_file
         self.emits = Schema.of(emits)
         self.cursor, self.poll_s, self.bounded = cursor, poll_s, not follow
         require_positive(self, whole=(), real=("poll_s",))
-        self._is_running = False
+        self.trust_cursor, self._is_running = trust_cursor, False
 
     def partitions(self) -> list[str]:
         if not self._is_running:
             with closing(self._address.open()) as table:
                 table.check([self.cursor, *self.emits.names], [self.cursor], patient=False)
-                if not self.bounded:
+                if not (self.bounded or self.trust_cursor):
                     table.check_followable(self.cursor)
+        return [self._partition]
+
+    @property
+    def _partition(self) -> str:
         # A position means nothing in another table, or for another cursor.
-        return [".".join([*self._address.table, self.cursor])]
+        return ".".join([*self._address.table, self.cursor])
+
+    def check_resumable(self, positions: Mapping[str, Position]) -> None:
+        """A rerun reads only above the last number, so it follows the table too."""
+        if positions.get(self._partition) is not None and not self.trust_cursor:
+            with closing(self._address.open()) as table:
+                table.check_followable(self.cursor)
+                if (highest := table.highest(self.cursor)) is not None:
+                    _check_was_drawn(table, self.cursor, highest)
 
     def prepare(self, context: Context) -> None:
         self._is_running, self.context = True, context
@@ -104,16 +120,8 @@ class _TableReader(Reader):
         if drawn is not None and drawn < self.position:
             raise InputError(
                 f"{self._table.address} was read up to {source.cursor} {self.position}, but its "
-                f"numbers now go on from {drawn}, so new rows would be missed. In SQLite, "
-                f"AUTOINCREMENT prevents that. To read it afresh: {reset_command(source.context)}"
-            )
-
-    def _check_was_drawn(self, highest: int) -> None:
-        table, cursor = self._table, self._source.cursor
-        if (drawn := table.last_drawn(cursor)) is not None and drawn < highest:
-            raise InputError(
-                f"{table.address} has {cursor} {highest}, but its sequence is at {drawn}, so rows "
-                f"are added out of order, and would be missed. {table.how_to_add_cursor()}"
+                f"numbers now go on from {drawn}, so new rows would be missed. "
+                f"To read it afresh: {reset_command(source.context)}"
             )
 
     def _find_more(self) -> bool:
@@ -127,8 +135,8 @@ class _TableReader(Reader):
                     self._check_no_reuse()
                 self._has_looked, self._next_look = True, source.context.now() + source.poll_s
                 return False
-            if not source.bounded:
-                self._check_was_drawn(highest)
+            if not (source.bounded or source.trust_cursor):
+                _check_was_drawn(table, source.cursor, highest)
             self._candidate = highest, table.writers(source.cursor)
         highest, writers = self._candidate
         if writers:
@@ -138,3 +146,11 @@ class _TableReader(Reader):
             return False
         self._safe, self._candidate, self._has_looked = highest, None, True
         return True
+
+
+def _check_was_drawn(table: Table, cursor: str, highest: int) -> None:
+    if (drawn := table.last_drawn(cursor)) is not None and drawn < highest:
+        raise InputError(
+            f"{table.address} has {cursor} {highest}, but its sequence is at {drawn}, so rows are "
+            f"added out of order, and would be missed. {table.how_to_add_cursor()}"
+        )

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raystorm.connectors.database.table import Rows, Table, listed, quoted
+from raystorm.connectors.database.table import OR_TRUST_CURSOR, Rows, Table, listed, quoted
 from raystorm.data.json_text import json_values
 from raystorm.data.schema import Schema
 from raystorm.errors import InputError
@@ -45,9 +45,19 @@ class SqliteTable(Table):
                 f"{self.address}: SQLite does not draw {cursor!r}, so rows may be added out of its "
                 f"order, and would be missed. {self.how_to_add_cursor()}"
             )
+        # Only its definition tells, since a table has no counter before its first row.
+        if not self._query(
+            "SELECT 1 FROM sqlite_master WHERE name = ? COLLATE NOCASE "
+            "AND sql LIKE '%AUTOINCREMENT%'",
+            self.address.table[-1:],
+        ):
+            raise InputError(
+                f"{self.address}: once the newest row is deleted, SQLite uses its {cursor!r} "
+                f"again, so rows would be missed. {self.how_to_add_cursor()}"
+            )
 
     def how_to_add_cursor(self) -> str:
-        return "Use a column that is INTEGER PRIMARY KEY AUTOINCREMENT as the cursor"
+        return f"Use an INTEGER PRIMARY KEY AUTOINCREMENT column as the cursor. {OR_TRUST_CURSOR}"
 
     def last_drawn(self, cursor: str) -> int | None:
         name = self.address.table[-1]

@@ -84,6 +84,7 @@ class KafkaSource(Source):
         self._address = Address(url, config)
         self._group = group or self._address.settings.pop("group.id", None)
         self._start = _checked_start(start, self._group)
+        self.consumes_input = self._start == "committed"
         if "auto.offset.reset" in self._address.settings:
             raise DefinitionError("in place of auto.offset.reset, use start= and expired=")
         if expired not in ("stop", "skip"):

@@ -74,7 +74,7 @@ def test_even_shuffle_and_bytes_grouped_by_content(runner):
     topology = rs.Topology("even")
     numbers = topology.spout(range(100_000), emits={"n": int})
     numbers.shuffle(load_aware=False).bolt(shuffled, parallelism=2)
-    letters = topology.spout(lambda: [b"a", b"b"] * 12, emits={"key": bytes}, parallelism=2)
+    letters = topology.spout(lambda context: [b"a", b"b"] * 12, emits={"key": bytes}, parallelism=2)
     counts = letters.fields("key").bolt(RunningCount(), parallelism=3)
     handle = runner.start(topology, counts)
     runner.drain()

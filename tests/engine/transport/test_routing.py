@@ -138,7 +138,7 @@ def test_a_misaddressed_emit_raises(result, group, message):
 @pytest.mark.parametrize("declare", [rs.bolt, rs.batch_bolt])
 def test_several_inputs_tell_their_origin(declare):
     @rs.spout(emits=N, streams={"odd": {"word": str}}, parallelism=2)
-    def both():
+    def both(context):
         yield 0
         yield rs.Emit("one", stream="odd")
 
