@@ -5,13 +5,12 @@ refuses whatever would not arrive equal to what was emitted.
 """
 
 import copy
-import dataclasses
 import datetime as dt
 import decimal
 import pickle
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -20,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from raystorm.data.inlining import compiled
+from raystorm.data.record_classes import Default, as_dict, builder_of
 from raystorm.errors import EmitError
 
 DECIMAL = pa.decimal128(38, 18)
@@ -56,17 +56,6 @@ class ObjectType(pa.ExtensionType):
 
 
 OBJECT = ObjectType()
-
-
-@dataclasses.dataclass(frozen=True)
-class Default:
-    """What a decoded record that lacks a field has for it."""
-
-    value: Any = None
-    factory: Callable[[], Any] | None = None
-
-    def make(self) -> Any:
-        return self.factory() if self.factory else self.value
 
 
 class Codec:
@@ -125,8 +114,8 @@ class Codec:
     def _check_each(self) -> str:
         return f"lambda check, values: [v if {self.passes('v')} else check(v) for v in values]"
 
-    def check_nulls(self, array: pa.Array) -> None:
-        """Refuse a column that has a null, at any depth, where none is declared."""
+    def check_column(self, array: pa.Array) -> None:
+        """Refuse what the Arrow type allows and the declared one does not, such as a null."""
         if array.null_count:
             self.check(None)
 
@@ -245,6 +234,8 @@ class RoundTrip(Codec):
             self.quick_test = "type({0}) is date"
 
     def _check(self, value: Any) -> Any:
+        if isinstance(value, np.floating):
+            value = value.item()
         if type(value) not in self._accepts:
             raise self._refusal(value)
         try:
@@ -259,7 +250,10 @@ class RoundTrip(Codec):
         except decimal.InvalidOperation:
             raise self._refusal(value, f"it does not fit {self.arrow}") from None
         if back != value and (back == back or value == value):
-            raise self._refusal(value, f"it would arrive as {back!r}")
+            advice = ""
+            if pa.types.is_floating(self.arrow):
+                advice = f". Round it with numpy.float{self.arrow.bit_width}(...), or declare float"
+            raise self._refusal(value, f"it would arrive as {back!r}{advice}")
         return held
 
     def _rescaled(self, value: decimal.Decimal) -> decimal.Decimal:
@@ -365,13 +359,23 @@ class ListOf(Codec):
         self.restores = item.restores
 
     def _check(self, value: Any) -> list[Any]:
-        if type(value) is not list or self._size not in (-1, len(value)):
+        is_vector = isinstance(value, np.ndarray) and value.ndim > 0
+        if not (is_vector or type(value) is list) or self._size not in (-1, len(value)):
             raise self._refusal(value)
-        return self._item.check_each(value)
+        if not is_vector:
+            return self._item.check_each(value)
+        # NumPy would give times to the nanosecond as integers.
+        items: list[Any] = list(value) if value.dtype.kind in "mM" else value.tolist()
+        return items if self._holds_floats_of(value) else self._item.check_each(items)
 
-    def check_nulls(self, array: pa.Array) -> None:
-        super().check_nulls(array)
-        self._item.check_nulls(array.flatten())
+    def _holds_floats_of(self, vector: Any) -> bool:
+        item = self._item.arrow
+        is_floats = type(vector) is np.ndarray and vector.ndim == 1 and vector.dtype.kind == "f"
+        return is_floats and pa.types.is_floating(item) and vector.itemsize <= item.byte_width
+
+    def check_column(self, array: pa.Array) -> None:
+        super().check_column(array)
+        self._item.check_column(array.flatten())
 
     def restore(self, value: list[Any]) -> list[Any]:
         return [None if item is None else self._item.restore(item) for item in value]
@@ -395,9 +399,9 @@ class MapOf(Codec):
             zip(self._key.check_each(value), self._item.check_each(value.values()), strict=True)
         )
 
-    def check_nulls(self, array: pa.Array) -> None:
-        super().check_nulls(array)
-        self._item.check_nulls(map_entries(array).flatten().field(1))
+    def check_column(self, array: pa.Array) -> None:
+        super().check_column(array)
+        self._item.check_column(map_entries(array).flatten().field(1))
 
     def restore(self, value: list[tuple[Any, Any]]) -> dict[Any, Any]:
         return {
@@ -407,55 +411,53 @@ class MapOf(Codec):
 
 
 class Record(Codec):
-    """A nested record: a dict with fixed keys, or an instance of one dataclass."""
+    """A nested record: a dict with fixed keys, or an instance of one class."""
 
     mutable = True
 
     def __init__(
-        self, fields: Mapping[str, Codec], nullable: bool, dataclass: type | None = None
+        self,
+        fields: Mapping[str, Codec],
+        nullable: bool,
+        kind: type | None = None,
+        may_lack: frozenset[str] = frozenset(),
     ) -> None:
         arrow = pa.struct([(name, codec.arrow) for name, codec in fields.items()])
-        label = dataclass.__name__ if dataclass else f"a record of {', '.join(fields)}"
+        label = kind.__name__ if kind else f"a record of {', '.join(fields)}"
         super().__init__(arrow, label, nullable)
         self.storage = pa.struct([(name, codec.storage) for name, codec in fields.items()])
         self._fields = dict(fields)
-        self._dataclass = dataclass
-        self.restores = bool(dataclass) or any(codec.restores for codec in fields.values())
+        self._kind, self._build = kind, kind and builder_of(kind)
+        self._required = fields.keys() - may_lack
+        self.restores = bool(kind) or any(codec.restores for codec in fields.values())
 
     def _check(self, value: Any) -> dict[str, Any]:
-        get: Callable[[str], Any]
-        if self._dataclass and dataclasses.is_dataclass(value) and type(value) is self._dataclass:
-            get = partial(getattr, value)
-        elif not self._dataclass and isinstance(value, dict) and value.keys() == set(self._fields):
-            get = value.__getitem__
-        else:
+        if type(value) is self._kind:
+            value = as_dict(value)
+        elif self._kind or not (
+            isinstance(value, dict) and self._required <= value.keys() <= self._fields.keys()
+        ):
             raise self._refusal(value)
         checked = {}
         for name, codec in self._fields.items():
             try:
-                checked[name] = codec.check(get(name))
+                checked[name] = codec.check(value.get(name))
             except EmitError as error:
                 raise EmitError(f"has a member {name!r} that {error}") from None
         return checked
 
-    def check_nulls(self, array: pa.Array) -> None:
-        super().check_nulls(array)
+    def check_column(self, array: pa.Array) -> None:
+        super().check_column(array)
         present = array.drop_null() if array.null_count else array
         for codec, member in zip(self._fields.values(), present.flatten(), strict=True):
-            codec.check_nulls(member)
+            codec.check_column(member)
 
     def restore(self, value: dict[str, Any]) -> Any:
         members = {
             name: None if value[name] is None else codec.restore(value[name])
             for name, codec in self._fields.items()
         }
-        if self._dataclass is None:
-            return members
-        # As pickle does: running __post_init__ a second time could change the value.
-        record: Any = object.__new__(self._dataclass)
-        for name, member in members.items():
-            object.__setattr__(record, name, member)
-        return record
+        return self._build(members) if self._build else members
 
 
 def map_entries(array: pa.MapArray) -> pa.ListArray:

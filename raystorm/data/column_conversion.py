@@ -17,6 +17,7 @@ from raystorm.data.batches import converts_losslessly
 from raystorm.data.codecs import Codec, ListOf, MapOf, Pickled, Record, Timestamp, map_entries
 from raystorm.data.conversion import EXACT_FLOATS, PER_SECOND, convert, has_null_words, in_member
 from raystorm.data.spelling import NULLS, Spelling, has_date, is_number
+from raystorm.data.subsets import Subset
 from raystorm.errors import EmitError
 
 _types = pa.types
@@ -103,6 +104,8 @@ class ColumnConverter:
     def _by_kernel(self, column: pa.Array, codec: Codec) -> pa.Array | None:
         """None, or an Arrow error, if the rules must be applied value by value."""
         source, kind = column.type, codec.arrow
+        if isinstance(codec, Subset):
+            return column if source == kind and codec.holds(column) else None
         if source == kind:
             return column
         if source in _TEXT and has_null_words(codec):

@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from raystorm.data.codecs import Codec, ListOf, MapOf, Pickled, Record, Timestamp
 from raystorm.data.spelling import NULLS, TRUTHS, Spelling, has_date, is_number
+from raystorm.data.subsets import Choice, Uuid, plain_value
 from raystorm.errors import EmitError
 
 #: Of an `object` value. Pickling or printing one much deeper would exhaust Python's stack.
@@ -70,6 +71,10 @@ def convert(value: Any, codec: Codec, spelling: Spelling) -> Any:
     try:
         if isinstance(codec, Pickled):
             return codec.check(_plain(value, MAX_NESTING))
+        if isinstance(codec, Choice):
+            return codec.check(_scalar(plain_value(value), codec.plain, spelling))
+        if isinstance(codec, Uuid):
+            return codec.check(value.strip() if type(value) is str else value)
         if _types.is_nested(codec.arrow):
             return _nested(parse_json(value) if type(value) is str else value, codec, spelling)
         return _scalar(value, codec, spelling)

@@ -1,17 +1,21 @@
 """Reads a field's declared type, in Python's notation or Arrow's, and picks its codec."""
 
-import dataclasses
 import datetime as dt
 import decimal
+import enum
 import types
 import typing
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import pyarrow as pa
 
 from raystorm.data import codecs
-from raystorm.data.codecs import Codec, Default
+from raystorm.data.codecs import Codec
+from raystorm.data.record_classes import Member, is_record_class, is_typed_dict, members_of
+from raystorm.data.subsets import Choice, Uuid, plain_value
 from raystorm.errors import DefinitionError
 
 #: Declares a field of datetimes that have no time zone. Plain `datetime` declares aware ones.
@@ -42,45 +46,37 @@ _ROUND_TRIPS: list[tuple[Callable[[pa.DataType], bool], tuple[type, ...]]] = [
 ]
 
 
-def record_codecs(declared: Any) -> dict[str, Codec]:
-    """The codec of each field of a dict, a dataclass or an Arrow schema."""
-    members: list[tuple[Any, Any]]
-    defaults: dict[str, Default | None] = {}
+def record_codecs(declared: Any, within: tuple[type, ...] = ()) -> dict[str, Codec]:
+    """The codec of each field of a dict, a class or an Arrow schema, inside these classes."""
+    members: list[tuple[Any, Member]]
     if isinstance(declared, pa.Schema | pa.StructType):
-        members = [(field.name, field) for field in declared]
-    elif isinstance(declared, type) and dataclasses.is_dataclass(declared):
-        hints = typing.get_type_hints(declared, include_extras=True)
-        members = [(field.name, hints[field.name]) for field in dataclasses.fields(declared)]
-        defaults = {field.name: _default_of(field) for field in dataclasses.fields(declared)}
+        members = [(field.name, Member(field)) for field in declared]
+    elif is_record_class(declared):
+        if declared in within:
+            raise DefinitionError(f"{declared.__name__} contains itself; declare this as object")
+        members, within = list(members_of(declared).items()), (*within, declared)
     elif isinstance(declared, Mapping):
-        members = list(declared.items())
+        members = [(name, Member(annotation)) for name, annotation in declared.items()]
     else:
         raise DefinitionError(
-            f"a schema is a dict such as {{'word': str}}, a dataclass or an Arrow schema, "
-            f"not {declared!r}"
+            "a schema is a dict such as {'word': str}, a dataclass, a pydantic model, a TypedDict, "
+            f"a NamedTuple or an Arrow schema, not {declared!r}"
         )
     fields: dict[str, Codec] = {}
-    for name, member in members:
+    for name, (annotation, default) in members:
         if not isinstance(name, str) or name in fields:
             raise DefinitionError(f"field names must be distinct strings, and {name!r} is not")
         try:
-            fields[name] = codec_for(member)
+            fields[name] = codec_for(annotation, within=within)
         except DefinitionError as error:
             raise DefinitionError(f"field {name!r}: {error}") from None
-        if default := defaults.get(name):
+        if default:
             fields[name] = fields[name].with_default(default)
     return fields
 
 
-def _default_of(field: dataclasses.Field[Any]) -> Default | None:
-    if field.default_factory is not dataclasses.MISSING:
-        return Default(factory=field.default_factory)
-    # An optional field that is missing is null in any case.
-    has_none = field.default is dataclasses.MISSING or field.default is None
-    return None if has_none else Default(field.default)
-
-
-def codec_for(declared: Any, nullable: bool = False) -> Codec:
+def codec_for(declared: Any, nullable: bool = False, within: tuple[type, ...] = ()) -> Codec:
+    inner = partial(codec_for, within=within)
     origin, arguments = typing.get_origin(declared), typing.get_args(declared)
     if isinstance(declared, Codec):
         return declared
@@ -91,21 +87,27 @@ def codec_for(declared: Any, nullable: bool = False) -> Codec:
     if origin is Annotated:
         arrow = [note for note in arguments[1:] if isinstance(note, pa.DataType)]
         pick = _arrow_codec if declared == NaiveDatetime else _chosen_codec
-        return pick(arrow[0], nullable) if arrow else codec_for(arguments[0], nullable)
+        return pick(arrow[0], nullable) if arrow else inner(arguments[0], nullable)
     if (
         origin in (typing.Union, types.UnionType)
         and arguments[2:] == ()
         and type(None) in arguments
     ):
-        return codec_for(next(a for a in arguments if a is not type(None)), nullable=True)
+        return inner(next(a for a in arguments if a is not type(None)), nullable=True)
     if origin is list and arguments:
-        return codecs.ListOf(codec_for(arguments[0]), nullable)
+        return codecs.ListOf(inner(arguments[0]), nullable)
     if origin is dict and arguments:
-        return codecs.MapOf(codec_for(arguments[0]), codec_for(arguments[1]), nullable)
-    if isinstance(declared, Mapping) and declared:
-        return codecs.Record(record_codecs(declared), nullable)
-    if isinstance(declared, type) and dataclasses.is_dataclass(declared):
-        return codecs.Record(record_codecs(declared), nullable, declared)
+        return codecs.MapOf(inner(arguments[0]), inner(arguments[1]), nullable)
+    if (isinstance(declared, Mapping) and declared) or is_record_class(declared):
+        return _record_codec(declared, nullable, within)
+    if isinstance(declared, typing.NewType):
+        return inner(declared.__supertype__, nullable)
+    if origin is typing.Literal:
+        return _choice_codec(f"Literal{list(arguments)}", arguments, nullable)
+    if isinstance(declared, enum.EnumType) and enum.Flag not in declared.__mro__:
+        return _choice_codec(declared.__name__, list(declared), nullable)
+    if declared is uuid.UUID:
+        return Uuid(codec_for(str, nullable), "UUID")
     if declared is object or declared is Any:
         return codecs.Pickled()
     if declared is decimal.Decimal:
@@ -114,9 +116,25 @@ def codec_for(declared: Any, nullable: bool = False) -> Codec:
         return _arrow_codec(_SCALARS[declared], nullable)
     raise DefinitionError(
         f"{declared!r} is not a field type. Use str, bytes, bool, int, float, Decimal, datetime, "
-        "date, time, timedelta, list[T], dict[K, V], T | None, a dataclass, an Arrow type, "
-        "or object for anything picklable"
+        "date, time, timedelta, UUID, an Enum, a Literal, list[T], dict[K, V], T | None, a class "
+        "with typed fields, an Arrow type, or object for anything picklable"
     )
+
+
+def _record_codec(declared: Any, nullable: bool, within: tuple[type, ...]) -> Codec:
+    fields = record_codecs(declared, within)
+    if is_typed_dict(declared):
+        optional = frozenset(name for name, codec in fields.items() if codec.nullable)
+        return codecs.Record(fields, nullable, may_lack=optional)
+    return codecs.Record(fields, nullable, None if isinstance(declared, Mapping) else declared)
+
+
+def _choice_codec(label: str, choices: Sequence[Any], nullable: bool) -> Codec:
+    present = [choice for choice in choices if choice is not None]
+    kinds = {type(plain_value(choice)) for choice in present}
+    if len(kinds) != 1 or not kinds <= {str, int, bool}:
+        raise DefinitionError(f"the values of {label} must be all str or all int; or use object")
+    return Choice(codec_for(kinds.pop(), nullable or len(present) < len(choices)), label, present)
 
 
 def _chosen_codec(arrow: pa.DataType, nullable: bool) -> Codec:

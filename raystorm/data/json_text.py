@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raystorm.data.record_classes import as_dict, has_instances
+from raystorm.data.subsets import plain_value
 from raystorm.errors import EmitError
 
 _types = pa.types
@@ -92,7 +94,7 @@ def _join(parts: Sequence[Any]) -> pa.StringArray:
 
 
 def _plain(value: Any) -> Any:
-    match value:
+    match value := plain_value(value):
         case float() if not math.isfinite(value):
             return json.dumps(value)
         case None | str() | int() | float():
@@ -112,6 +114,6 @@ def _plain(value: Any) -> Any:
             return digits.rstrip("0").removesuffix(".") if "." in digits else digits
         case bytes():
             return base64.b64encode(value).decode()
-    if hasattr(value, "__dataclass_fields__"):
-        return _plain({name: getattr(value, name) for name in value.__dataclass_fields__})
+    if has_instances(type(value)):
+        return _plain(as_dict(value))
     raise EmitError(f"a {type(value).__name__} cannot be written as JSON")

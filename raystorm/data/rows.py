@@ -46,6 +46,14 @@ class Row(tuple[Any, ...]):
     def _asdict(self) -> dict[str, Any]:
         return dict(zip(self._fields, self, strict=True))
 
+    def _replace(self, **changes: Any) -> "Row":
+        """A copy with other values for these fields."""
+        for name in changes.keys() - self._places.keys():
+            raise ValueError(f"no field {name!r}; the row has: {unknown_name(name, self._fields)}")
+        return row_class(self._fields)(map(changes.get, self._fields, self))
+
+    __replace__ = _replace
+
     def __repr__(self) -> str:
         return f"Row({', '.join(f'{name}={value!r}' for name, value in self._asdict().items())})"
 

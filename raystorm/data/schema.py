@@ -1,22 +1,23 @@
 """A stream's fields, and the checked conversions between rows and Arrow batches."""
 
-import dataclasses
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
+import numpy as np
 import pyarrow as pa
 
 from raystorm.data.batches import as_array, concat, converts_losslessly, rows_only
 from raystorm.data.codecs import Codec, ListOf, MapOf, Pickled, Record
 from raystorm.data.declarations import record_codecs
 from raystorm.data.inlining import compiled
+from raystorm.data.record_classes import as_dict, attributes_of, has_instances
 from raystorm.data.rows import Origin, Row, make_rows, row_class
 from raystorm.errors import EmitError, unknown_name
 
-#: A dict such as `{"word": str}`, a dataclass, an Arrow schema or a `Schema`.
+#: A dict such as `{"word": str}`, a class with typed fields, an Arrow schema or a `Schema`.
 SchemaLike = Any
 #: How many types of row are remembered. Code may make a new class for each row.
 MAX_ROW_TYPES = 64
@@ -68,7 +69,7 @@ class Schema:
         return list(zip(*columns, strict=True)) if columns else [()] * batch.num_rows
 
     def pack(self, row: Any, *, check_all: bool = False) -> Any:
-        """Pack a tuple, dict, dataclass or, for a single field, bare value."""
+        """Pack a tuple, dict, record or, for a single field, bare value."""
         packer = self._packers.get((type(row), check_all))
         return (packer or self.packer(row, check_all=check_all))(row)
 
@@ -164,11 +165,11 @@ class Schema:
         if len(names) > 1 and set(fields) == set(names):
             in_order = itemgetter(*map(fields.index, names))
             return tuple if fields == names else lambda row: in_order(tuple(row))
-        if dataclasses.is_dataclass(like):
-            members = [field.name for field in dataclasses.fields(like)]
-            if len(names) > 1 and set(members) == set(names):
-                return attrgetter(*names)
-            return lambda row: self._values_by_name({n: getattr(row, n) for n in members})
+        if has_instances(type(like)) and not isinstance(like, tuple):
+            attributes = attributes_of(like.__class__)
+            if len(names) > 1 and set(attributes) == set(names):
+                return attrgetter(*(attributes[name] for name in names))
+            return lambda row: self._values_by_name(as_dict(row))
         if type(like) is dict and len(names) > 1:
             return self._dict_reader()
         if isinstance(like, Mapping):
@@ -201,7 +202,7 @@ class Schema:
             if isinstance(codec, Record):
                 return row.keys() != {self.names[0]} or codec.arrow.names == list(self.names)
             return isinstance(codec, MapOf)
-        if dataclasses.is_dataclass(row):
+        if has_instances(type(row)):
             return isinstance(codec, Record) and type(row).__name__ == codec.label
         return not isinstance(row, tuple if isinstance(codec, ListOf) else tuple | list)
 
@@ -250,7 +251,8 @@ class Schema:
     @staticmethod
     def _column(name: str, codec: Codec, column: Any) -> pa.Array:
         try:
-            array = as_array(column)
+            is_matrix = isinstance(column, np.ndarray) and column.ndim > 1
+            array = list(column) if is_matrix and isinstance(codec, ListOf) else as_array(column)
             if isinstance(array, list):
                 return codec.to_array(array)
             if array.type != codec.arrow:
@@ -259,7 +261,7 @@ class Schema:
                 if not converts_losslessly(array.type, codec.arrow):
                     raise EmitError(f"is declared {codec.label} but got a column of {array.type}")
                 array = array.cast(codec.arrow)
-            codec.check_nulls(array)
+            codec.check_column(array)
         except EmitError as error:
             raise EmitError(f"field {name!r} {error}") from None
         except pa.ArrowException as error:

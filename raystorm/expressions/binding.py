@@ -12,6 +12,7 @@ from raystorm.data import batches
 from raystorm.data.codecs import Codec
 from raystorm.data.declarations import codec_for
 from raystorm.data.schema import Schema
+from raystorm.data.subsets import plain_value
 from raystorm.errors import DefinitionError, unknown_name
 from raystorm.expressions.functions.signature import Value
 from raystorm.expressions.functions.table import FUNCTIONS
@@ -116,7 +117,7 @@ def bind(tree: Tree, schema: Schema) -> Bound:
     """Raises `DefinitionError` for a name, a type or an option that can never work."""
     match tree:
         case Literal(value):
-            return _constant(_scalar(value))
+            return _constant(_scalar(plain_value(value)))
         case Column(name) if name in schema.fields:
             return Field(schema.fields[name], name)
         case Column(name):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
+from raystorm.data.subsets import plain_value
 from raystorm.errors import DefinitionError
 from raystorm.expressions import tree as trees
 from raystorm.expressions.namespaces import ListMethods, TextMethods, TimeMethods, TimeUnit
@@ -96,7 +97,7 @@ class Expr:
         """Whether it is one of these constants."""
         if isinstance(values, str | bytes | Expr):
             raise DefinitionError(f"is_in takes a list of constants, not {values!r}")
-        return self._call("is_in", values=tuple(values))
+        return self._call("is_in", values=tuple(map(plain_value, values)))
 
     def is_between(
         self, lower: Any, upper: Any, closed: Literal["both", "left", "right", "none"] = "both"

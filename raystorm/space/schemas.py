@@ -1,7 +1,6 @@
 """Schemas as a space keeps them: free of the user's classes, and able to gain optional fields."""
 
 import base64
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from raystorm.data.codecs import Codec, ListOf, MapOf, Pickled, Record
 from raystorm.data.declarations import codec_for
+from raystorm.data.record_classes import has_instances
 from raystorm.data.schema import Schema, is_columnar
 from raystorm.space.errors import SpaceError
 
@@ -72,7 +72,7 @@ def as_batch(schema: Schema, data: Any) -> pa.RecordBatch:
     else:
         is_one_row = not is_columnar(data) and (
             isinstance(data, tuple | str | bytes)
-            or dataclasses.is_dataclass(data)
+            or has_instances(type(data))
             or not isinstance(data, Iterable)
         )
     return schema.rows_to_batch([data]) if is_one_row else schema.to_batch(data)

@@ -7,6 +7,7 @@ from typing import Any
 
 from raystorm.data.schema import Schema, SchemaLike, is_columnar
 from raystorm.errors import DefinitionError
+from raystorm.topology.annotations import annotated_rows
 from raystorm.topology.components import DEFAULT_STREAM, Bolt, Spout, StatefulBolt
 from raystorm.topology.functions import GeneratorSpout, default_name, is_async, is_async_callable
 from raystorm.topology.naming import blaming, check_name
@@ -57,6 +58,8 @@ def asked_parallelism(code: Any, keywords: Mapping[str, Any]) -> int | None:
 def streams_of(code: Any, emits: SchemaLike) -> dict[str, Schema]:
     declared = dict(getattr(code, "streams", {}))
     emits = getattr(code, "emits", None) if emits is None else emits
+    if emits is None and not declared:
+        emits = annotated_rows(code)
     if emits is not None:
         declared = {DEFAULT_STREAM: emits, **declared}
     streams = {}

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raystorm.data import batches
+from raystorm.data.record_classes import has_instances
 from raystorm.data.schema import Schema, SchemaLike, as_table, is_columnar
 from raystorm.errors import DefinitionError, EmitError
 from raystorm.topology.sources import Position, Reader, Replay, Source
@@ -135,8 +136,8 @@ class _TableReader(Reader):
 
 
 def _schema_of_rows(rows: list[Any]) -> SchemaLike:
-    """Take fields from dataclasses or dicts. Every row is then checked against them."""
-    if rows and hasattr(rows[0], "__dataclass_fields__"):
+    """Take fields from the rows' class, or from dicts. Every row is then checked against them."""
+    if rows and has_instances(type(rows[0])):
         return type(rows[0])
     if rows and all(isinstance(row, Mapping) for row in rows):
         try:

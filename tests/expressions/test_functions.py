@@ -31,7 +31,7 @@ def values(expression, rows, **fields):
     bound = pickle.loads(pickle.dumps(bind(expression.tree, schema)))
     column = bound.column(schema.rows_to_batch([rows[-1], *rows])[1:])
     assert column.type == bound.codec.arrow
-    bound.codec.check_nulls(column)
+    bound.codec.check_column(column)
     return bound.codec.to_list(column)
 
 

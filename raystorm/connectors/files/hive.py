@@ -2,8 +2,8 @@
 
 from urllib.parse import quote, unquote
 
-from raystorm.data.codecs import Default
 from raystorm.data.conversion import read_column
+from raystorm.data.record_classes import Default
 from raystorm.data.schema import Schema
 from raystorm.data.spelling import Spelling
 from raystorm.errors import EmitError, InputError

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from raystorm.data.codecs import DECIMAL, Codec
 from raystorm.data.declarations import codec_for
 from raystorm.data.nullable import optional
+from raystorm.data.subsets import Subset
 from raystorm.errors import DefinitionError
 from raystorm.expressions.functions import decimals, times
 from raystorm.expressions.functions.coercion import as_float
@@ -20,7 +21,9 @@ _DECIMAL_TEXT = r"^[+-]?(\d{1,76}\.?\d{0,76}|\.\d{1,76})([eE][+-]?[0-2]?\d)?$"
 
 
 def _cast(value: Value, dtype: Any, strict: bool) -> Value:
-    target = codec_for(dtype).arrow
+    if isinstance(codec := codec_for(dtype), Subset):
+        raise DefinitionError(f"cast to {codec.plain.label}, or make a {codec.label} in a function")
+    target = codec.arrow
     if NUMBER.has(value.type) and pa.types.is_temporal(target):
         raise DefinitionError("a number has no unit of time; use from_epoch, or * timedelta(...)")
     if NUMBER.has(target) and pa.types.is_temporal(value.type):

@@ -16,7 +16,8 @@ from raystorm.plan import logical
 from raystorm.plan.lowering import schemas
 from raystorm.plan.lowering.flow import Flow
 from raystorm.topology import checks
-from raystorm.topology.components import Bolt
+from raystorm.topology.annotations import annotated_value
+from raystorm.topology.components import BatchBolt, Bolt
 from raystorm.topology.declaring import asked_parallelism, check_bolt, options_of, streams_of
 from raystorm.topology.expression_bolts import ConditionBolt, ExpressionBolt, SelectionBolt
 from raystorm.topology.functions import as_bolt, default_name
@@ -29,7 +30,10 @@ def apply(node: logical.Apply, flow: Flow) -> Flow:
         code = as_bolt(node.function)
         options = options_of(code, node.options)
         check_bolt(code, options)
-        made = schemas.made_by(mode, code, options, streams_of(code, node.emits), flow.schema)
+        streams = streams_of(code, node.emits)
+        if mode == "each" and not streams and not isinstance(code, BatchBolt):
+            streams = _one_field(code, label)
+        made = schemas.made_by(mode, code, options, streams, flow.schema)
         if code.expects is not None:
             checks.check_expected(Schema.of(code.expects), flow.schema, flow.label)
         schema = flow.node.schema if made is None else made
@@ -90,6 +94,12 @@ def explode(node: logical.Explode, flow: Flow) -> Flow:
         return items
     others = {name: name for name in schema.names if name != field}
     return project(logical.Project(others | {node.into: field}), items)
+
+
+def _one_field(code: Bolt, name: str) -> dict[str, Schema]:
+    """A function that is annotated with a plain type adds one field, which has the step's name."""
+    kind = annotated_value(code)
+    return {} if kind is None else streams_of(code, {name: kind})
 
 
 def _run(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from raystorm.data.nullable import nullable, optional
 from raystorm.data.schema import Schema
+from raystorm.data.subsets import Subset
 from raystorm.errors import DefinitionError
 from raystorm.topology.components import DEFAULT_STREAM, Bolt, StatefulBolt
 from raystorm.topology.settings import Options
@@ -26,7 +27,9 @@ def made_by(
     if mode in ("filter", "peek"):
         return None
     if mode == "each" and not streams:
-        raise DefinitionError("it declares no fields to add; give it emits={'name': type, ...}")
+        raise DefinitionError(
+            "it declares no fields to add; give it emits={'name': type, ...} or a return annotation"
+        )
     return streams.get(DEFAULT_STREAM, given)
 
 
@@ -49,6 +52,8 @@ def merged(schemas: Sequence[Schema]) -> Schema:
                     f"field {name!r} is {fields[name].label} in one stream and {codec.label} in "
                     "another; map one of them to the other's type"
                 )
+            if isinstance(first := fields[name], Subset) and first.label != codec.label:
+                fields[name] = optional(first.plain) if first.nullable else first.plain
             if codec.nullable:
                 fields[name] = optional(fields[name])
     return Schema(fields)

@@ -25,6 +25,7 @@ from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
 from raystorm.state.maps import Kind, check_kind
 from raystorm.topology import checks
+from raystorm.topology.annotations import annotated_rows
 from raystorm.topology.functions import declaration_of, default_name, is_async_callable
 from raystorm.topology.groupings import All, Fields, Global
 from raystorm.topology.naming import blaming
@@ -156,7 +157,7 @@ def _declared(function: Callable[..., Any], emits: SchemaLike, flow: Flow) -> Sc
     declared = declaration_of(function).attributes
     if "expects" in declared:
         checks.check_expected(Schema.of(declared["expects"]), flow.schema, flow.label)
-    emits = emits or declared.get("emits")
+    emits = emits or declared.get("emits") or annotated_rows(function)
     return None if emits is None else Schema.of(emits)
 
 

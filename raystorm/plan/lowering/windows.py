@@ -44,6 +44,7 @@ from raystorm.plan.logical import TimedKeywords
 from raystorm.plan.lowering import rows, schemas, states
 from raystorm.plan.lowering.flow import Flow
 from raystorm.plan.lowering.folds import fold_of
+from raystorm.topology.annotations import annotated_rows
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.declaring import streams_of
 from raystorm.topology.functions import declaration_of, default_name, is_async, is_async_callable
@@ -213,7 +214,7 @@ def _keyed_function(code: Any) -> KeyedFunction:
     if not is_plain:
         return code
     function = PlainKeyedFunction(code)
-    function.emits = declaration_of(code).attributes.get("emits")
+    function.emits = declaration_of(code).attributes.get("emits") or annotated_rows(code)
     return function
 
 
