@@ -8,7 +8,9 @@ import flink_sql
 
 SETTINGS = exchange.settings()
 FORM = SETTINGS["form"]
-NESTED = "status STRING, customer ROW<region STRING>, qty BIGINT, cents BIGINT"
+# Its Parquet reader needs all members of a record declared.
+CUSTOMER = "id BIGINT, name STRING, region STRING" if FORM == "parquet" else "region STRING"
+NESTED = f"status STRING, customer ROW<{CUSTOMER}>, qty BIGINT, cents BIGINT"
 COLUMNS = (
     "id BIGINT, `at` STRING, status STRING, customer_id BIGINT, customer_name STRING, "
     "customer_region STRING, sku STRING, qty BIGINT, cents BIGINT"

@@ -41,7 +41,7 @@ def run(seed):
         stack.enter_context(patch.object(spaces, "_open_folder", lambda _: FaultyStore(chaos)))
         # Inputs are tiny, so the limits must be too, or no queue would fill and nothing compact.
         window_bytes = chaos.random.choice([1_000, 3_000, 1 << 20])
-        stack.enter_context(patch.object(credit, "window_bytes", lambda _: window_bytes))
+        stack.enter_context(patch.object(credit, "window_bytes", lambda *_: window_bytes))
         stack.enter_context(patch.multiple(blocks, PAGE_BYTES=30, BLOCK_BYTES=60))
         stack.enter_context(patch.multiple(runs, _RATIO=1, _OLDEST_RATIO=1))
         try:
