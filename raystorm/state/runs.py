@@ -5,8 +5,8 @@ hash's rows from all of them in that order. What the rows mean is up to the call
 merge operator to combine them, and may erase a hash's earlier rows.
 
 Runs are merged a range of hashes at a time. The output takes over that range from the inputs, so
-the list is valid after every step, and a crash loses only the intention to go on. A merge advances
-in proportion to what is written, so no commit pays for more than a small multiple of its own size.
+the list is valid after every step, and shows where to go on after a restart. A merge advances in
+proportion to what is written, so no commit pays for more than a small multiple of its own size.
 """
 
 import json
@@ -197,7 +197,7 @@ class Runs:
     ) -> None:
         self.schema, self.name = schema, name
         self._writer, self._merge, self._peak_of = writer, merge, peak_of
-        self._tiers: list[Run | _Merge] = list(saved.get(name, ()))
+        self._tiers = list(_resumed([run for run in saved.get(name, ()) if run.blocks]))
         self._reader: RunReader | None = None
 
     @property
@@ -291,7 +291,7 @@ class Runs:
         merged = self._stored(rows, NO_HASHES if is_oldest else erased, -dropped)
         merge.output = merge.output.followed_by(merged)
         merge.inputs = [run.above(hashes.high) for run in merge.inputs]
-        merge.credit_bytes -= block_sizes.BLOCK_BYTES
+        merge.credit_bytes -= read.nbytes
         self._reader = None
 
     def _stored(self, rows: pa.RecordBatch, erased: Hashes, erased_rows: int) -> Run:
@@ -306,6 +306,20 @@ class Runs:
 def _merge_of(inputs: list[Run], credit_bytes: float) -> _Merge:
     blocks = [block for run in inputs for block in run.blocks]
     return _Merge(inputs, deque(hash_ranges(blocks, block_sizes.BLOCK_BYTES)), Run(), credit_bytes)
+
+
+def _resumed(runs: list[Run]) -> Iterator[Run | _Merge]:
+    """Find the merges that were under way: each is a run, and several that lie wholly above it.
+
+    If they began afresh, a job that makes only a few commits each time would never finish one.
+    """
+    while runs:
+        first, count = runs[0], 1
+        while count < len(runs) and runs[count].blocks[0].low > first.blocks[-1].high:
+            count += 1
+        is_merge = count > 2
+        yield replace(_merge_of(runs[1:count], 0), output=first) if is_merge else first
+        runs = runs[count if is_merge else 1 :]
 
 
 def _finished(merge: _Merge, *, is_oldest: bool) -> list[Run]:

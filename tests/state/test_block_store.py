@@ -114,6 +114,14 @@ def test_cost_follows_the_keys_touched(records):
         assert records.pages < most_pages
 
 
+def test_merges_finish_when_every_commit_follows_a_restart(records):
+    for start in range(0, 30_000, 500):
+        task = load(records, start)
+        task[1].add(rows_of(hashes_of(range(start, start + 500)), range(500)))
+        commit(records, task)
+    assert len(read_manifest(records, "b")) < 25
+
+
 def test_older_rows_are_read_in_the_present_schema(records):
     old = Schema.of({"n": pa.field("n", pa.int32()), "dropped": str, HASH: pa.uint64()})
     task = load(records, "old", schema=old)
