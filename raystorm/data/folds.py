@@ -22,6 +22,8 @@ from raystorm.data.groups import Groups, group_rows, refine
 from raystorm.data.keys import hash_keys
 from raystorm.data.schema import Schema
 
+_DISTINCT_VALUES = 1 << 17
+
 #: How two partial results become one. "custom" calls the part's `combine`.
 Merge = Literal["count", "sum", "min", "max", "union", "last", "custom"]
 
@@ -181,6 +183,8 @@ class Accumulator:
         self._pieces: list[pa.RecordBatch] = []
         self._merged = True
         self._rows = self._merged_rows = 0
+        #: Merging sets takes a hash table of all their values, which is several times their size.
+        self._weight = 4 if any(part.merge == "union" for part in fold.parts.values()) else 1
         self.size_bytes = 0
         #: Its size after the last merge.
         self.merged_bytes = 0
@@ -192,12 +196,12 @@ class Accumulator:
         self._merged = is_merged and not self._pieces
         self._pieces.append(partial)
         self._rows += len(partial)
-        self.size_bytes += partial.nbytes
+        self.size_bytes += self._weight * partial.nbytes
         if self._rows > 4 * self._merged_rows + self._FREE_ROWS or len(self._pieces) > 256:
             merged = self.take()
             self._pieces = [merged]
             self._rows = self._merged_rows = len(merged)
-            self.size_bytes = self.merged_bytes = merged.nbytes
+            self.size_bytes = self.merged_bytes = self._weight * merged.nbytes
 
     def take(self) -> pa.RecordBatch:
         """Everything, with each key once."""
@@ -292,9 +296,17 @@ def _distinct(values: pa.Array, groups: Groups, part: Part) -> pa.Array:
     ids = groups.ids
     if values.null_count:
         ids, values = ids[values.is_valid().to_numpy(zero_copy_only=False)], values.drop_null()
-    numbered = Groups(ids, groups.count, [pa.array(np.arange(groups.count))])
-    pairs = refine(numbered, group_rows([values], len(values)))
-    owners, items = pairs.keys
+    # A hash table is several times the size of its values, so many go a share at a time.
+    shares: list[tuple[Indices, pa.Array]] = [(ids, values)]
+    if (count := len(values) // _DISTINCT_VALUES) > 1:
+        labels = (hash_keys([values]) % np.uint64(count)).astype(np.intp)
+        shares = [(ids[rows], values.take(rows)) for _, rows in batches.split_by(labels, count)]
+    numbers = [pa.array(np.arange(groups.count))]
+    pairs = [
+        refine(Groups(own, groups.count, numbers), group_rows([share], len(share))).keys
+        for own, share in shares
+    ]
+    owners, items = map(pa.concat_arrays, zip(*pairs, strict=True))
     order, bounds = Groups(owners.to_numpy(), groups.count, []).members()
     items = items.take(order) if groups.count > 1 else items
     return pa.ListArray.from_arrays(bounds.astype(np.int32), items, type=part.codec.arrow)
