@@ -269,6 +269,7 @@ class Write(Node):
     name: str
     sink: Any
     exactly_once: bool
+    on_error: OnError = "stop"
 
 
 @dataclass(frozen=True)

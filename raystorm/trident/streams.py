@@ -255,10 +255,18 @@ class Stream(Output):
         return StateHandle(self._then(logical.Persist(name, state, updater, keys, emits, options)))
 
     def write_to(
-        self, sink: "FileSink | Upsert", *, name: str | None = None, exactly_once: bool = True
+        self,
+        sink: "FileSink | Upsert",
+        *,
+        name: str | None = None,
+        exactly_once: bool = True,
+        on_error: OnError = "stop",
     ) -> None:
-        """Write each transaction's rows. `name` is that of the sink's state in the space."""
-        self._then(logical.Write(name or default_name(sink), sink, exactly_once))
+        """Write each transaction's rows. `name` is that of the sink's state in the space.
+
+        With `on_error="dead_letter"`, a row that the sink refuses is set aside.
+        """
+        self._then(logical.Write(name or default_name(sink), sink, exactly_once, on_error))
 
     def state_query(
         self,
