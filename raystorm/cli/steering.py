@@ -54,9 +54,10 @@ def rebalance(name: str, tasks: Sequence[tuple[str, int]], address: str | None) 
     "timeout_s",
     type=click.FloatRange(0),
     metavar="SECONDS",
-    help="How long to drain for.  [default: the topology's timeout_s]",
+    help="How long to wait.  [default: the topology's timeout_s; with --drain, no limit]",
 )
+@click.option("--drain", is_flag=True, help="First close and emit every open window.")
 @address_option
-def kill(name: str, timeout_s: float | None, address: str | None) -> None:
-    """Drain a topology and remove its actors. Its state is kept."""
-    rs.attach(name, address).kill(timeout_s)
+def kill(name: str, timeout_s: float | None, drain: bool, address: str | None) -> None:
+    """Finish what is in flight, and remove a topology's actors. Its state is kept."""
+    rs.attach(name, address).kill(timeout_s, drain=drain)

@@ -109,16 +109,20 @@ class Attached(Caller):
         if not _poll(lambda: (now := self._condition())[1] or now[0] in OVER, _REBALANCE_S):
             raise ClusterError(f"the new tasks of {self.name!r} are not at work yet; see its logs")
 
-    def kill(self, timeout_s: float | None = None) -> None:
+    def kill(self, timeout_s: float | None = None, *, drain: bool = False) -> None:
         """Read no more, finish what is in flight, and remove every actor. The space is kept.
 
-        After `timeout_s`, by default the topology's own, the rest is left for a later run.
+        After `timeout_s`, by default the topology's own, the rest is left for a later run. With
+        `drain`, every open window is closed and emitted first. That has no limit by default, and
+        raises if it is not done.
         """
         # Found first, because once the topology has stopped another may take its name.
         supervisor = directory.find_supervisor(self.name)
+        if drain:
+            self._drain(timeout_s)
         with suppress(ClusterError):
             patience_s = _ANSWER_S if timeout_s is None else max(timeout_s, _BRIEF_S)
-            own_timeout_s = self._ask("stop", timeout_s=patience_s)
+            own_timeout_s = self._ask("stop", drain, timeout_s=patience_s)
             _poll(lambda: self.status in OVER, own_timeout_s if timeout_s is None else timeout_s)
         if supervisor:
             supervisor.retire.remote()
@@ -131,6 +135,11 @@ class Attached(Caller):
 
     def __repr__(self) -> str:
         return f"<topology {self.name!r}: {self.status.value}>"
+
+    def _drain(self, timeout_s: float | None) -> None:
+        self._ask("stop", True)
+        if not self._wait_for_status(OVER, timeout_s):
+            raise ClusterError(f"{self.name!r} is still closing its windows, and will then stop")
 
     def _set_active(self, active: bool) -> None:
         self._ask("set_active", active)

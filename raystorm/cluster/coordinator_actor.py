@@ -155,7 +155,7 @@ class CoordinatorActor:
         )
         host.node.task_table.persists = job_spec.is_submitted and job_spec.has_run
         if job_spec.is_stopping:
-            host.node.stop()
+            host.node.stop(drain=job_spec.drains)
         tune_process()
         host.every(_WATCH_S, host.actor_pool.watch)
         host.run(host.node)
@@ -180,10 +180,10 @@ class CoordinatorActor:
         self._on_loop(lambda _: self._host.amend(active=active))
 
     @in_group("control")
-    def stop(self) -> float:
-        """Begin to drain, and say how long the topology allows for that."""
-        self._on_loop(Coordinator.stop)
-        self._on_loop(lambda _: self._host.amend(is_stopping=True))
+    def stop(self, drain: bool = False) -> float:
+        """Begin to stop, and say how long the topology allows for that."""
+        self._on_loop(lambda node: node.stop(drain=drain))
+        self._on_loop(lambda _: self._host.amend(is_stopping=True, drains=drain))
         return self._host.graph.settings.timeout_s
 
     @in_group("control")

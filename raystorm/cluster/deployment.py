@@ -102,6 +102,8 @@ class JobSpec:
     active: bool
     is_submitted: bool = False
     is_stopping: bool = False
+    #: Whether that stop closes every window.
+    drains: bool = False
     has_run: bool = False
     restarts: int = 0
     started_at: float = field(default_factory=time.time)

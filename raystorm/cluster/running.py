@@ -139,19 +139,21 @@ class Running(Attached):
         with self._waiting():
             super().rebalance(tasks, **named)
 
-    def kill(self, timeout_s: float | None = None) -> None:
-        self.stop(timeout_s)
+    def kill(self, timeout_s: float | None = None, *, drain: bool = False) -> None:
+        self.stop(timeout_s, drain=drain)
 
-    def stop(self, timeout_s: float | None = None) -> None:
+    def stop(self, timeout_s: float | None = None, *, drain: bool = False) -> None:
         """Read no more, finish what is in flight, close every task and remove its actor.
 
         After `timeout_s`, by default the topology's own, or on an interrupt, the rest is cut short.
+        With `drain`, every open window is closed and emitted first, with no limit by default.
         """
-        timeout_s = self._graph.settings.timeout_s if timeout_s is None else timeout_s
+        if timeout_s is None and not drain:
+            timeout_s = self._graph.settings.timeout_s
         try:
-            self._supervisor.amend(is_stopping=True)
+            self._supervisor.amend(is_stopping=True, drains=drain)
             if self._status not in OVER:
-                self._supervisor.coordinator.stop.remote()
+                self._supervisor.coordinator.stop.remote(drain)
                 if not self._block(lambda: self._status in OVER, timeout_s):
                     log.warning("%s did not drain in %g s, and was cut short", self.name, timeout_s)
         finally:

@@ -145,9 +145,14 @@ class Coordinator:
     def fail(self, error: TopologyError) -> None:
         self._set_status(Status.FAILED, error)
 
-    def stop(self) -> None:
-        """Read no more, finish what is in flight, and close every task."""
+    def stop(self, *, drain: bool = False) -> None:
+        """Read no more, finish what is in flight, and close every task.
+
+        With `drain`, every open window is closed first, and every timer fires.
+        """
         if not self.is_over:
+            if drain:
+                self.guarantee.drain()
             self.set_active(False)
             self._set_status(Status.STOPPING)
 

@@ -46,6 +46,9 @@ class Guarantee(ABC):
     def set_active(self, active: bool) -> None:
         """Start or stop reading."""
 
+    def drain(self) -> None:  # noqa: B027 - optional
+        """Once reading stops, close every open window before counting as settled."""
+
     @abstractmethod
     def suspend(self, lost: Collection[TaskId]) -> None:
         """These tasks are gone, with whatever they held."""

@@ -142,9 +142,9 @@ class Simulation:
         self.settle()
         self._run_until(lambda: self.status in (Status.DRAINED, Status.STOPPED), timeout_s, "drain")
 
-    def stop(self, timeout_s: float = 600.0) -> None:
-        """Finish what is in flight, and close every task."""
-        self._command(self._world.coordinator.stop)
+    def stop(self, timeout_s: float = 600.0, *, drain: bool = False) -> None:
+        """Finish what is in flight and, with `drain`, every open window. Then close every task."""
+        self._command(lambda: self._world.coordinator.stop(drain=drain))
         self._run_until(lambda: self._world.coordinator.is_over, timeout_s, "stop")
 
     def activate(self) -> None:

@@ -102,6 +102,8 @@ class _InFlight:
     is_full: bool = False
     #: Time has come for something, so it is committed even with no rows.
     is_due: bool = False
+    #: It is the last, and closes every window.
+    is_draining: bool = False
     sealed_at: float = NEVER
     is_logged: bool = False
     is_committing: bool = False
@@ -152,6 +154,8 @@ class Transactions(Guarantee):
         self._commit_s = 0.0
         self._fatal: TopologyError | None = None
         self._is_active = False
+        #: Once it is no longer active, one more transaction is to close every window.
+        self._drains = False
         self.committed_txid = 0
         self.commits = self.outages = 0
         self.committed_at = 0.0
@@ -172,7 +176,8 @@ class Transactions(Guarantee):
         if self._attempt is None:
             return False
         idle = [t.is_empty and not t.owed and not t.is_sealing for t in self._in_flight]
-        return all(idle) and not (self._has_work_left if self._is_active else idle)
+        has_work = self._has_work_left if self._is_active else idle or self._must_drain
+        return all(idle) and not has_work
 
     @property
     def has_ended(self) -> bool:
@@ -183,6 +188,12 @@ class Transactions(Guarantee):
         """Whether a transaction is needed even though the input has ended."""
         is_closing = self._time and self._time.has_closing(self._ended_sources())
         return bool(self._replays or is_closing or self._owes_answer)
+
+    @property
+    def _must_drain(self) -> bool:
+        if self._is_active or not self._drains or self._time is None or self._is_one_transaction:
+            return False
+        return bool(self._replays) or not self._time.is_drained
 
     @property
     def _owes_answer(self) -> bool:
@@ -197,6 +208,9 @@ class Transactions(Guarantee):
 
     def set_active(self, active: bool) -> None:
         self._is_active = active
+
+    def drain(self) -> None:
+        self._drains = True
 
     def suspend(self, lost: Collection[TaskId]) -> None:
         self._is_connected = False
@@ -332,6 +346,8 @@ class Transactions(Guarantee):
     def _may_open(self) -> bool:
         in_flight = self._in_flight
         is_done = self.has_ended and not (self._has_work_left or self._roles.may_revive)
+        if self._must_drain:
+            return not in_flight
         if not self._is_active or not self._readers or is_done:
             return False
         if in_flight and not in_flight[-1].is_sealing:
@@ -361,6 +377,9 @@ class Transactions(Guarantee):
         if replay is not None:
             message.replay = replay.ranges
             message.replayed_at = replay.snapshot.now if replay.snapshot else None
+            opened.filling_since = self._host.now()
+        elif not self._is_active:
+            opened.is_draining = opened.is_due = True
             opened.filling_since = self._host.now()
         self._send_open(opened, message, self._readers if replay else [])
 
@@ -482,7 +501,8 @@ class Transactions(Guarantee):
             each.snapshot.now for each in (logged, *self._replays) if each and each.snapshot
         ]
         self._replays = deque(later._replace(snapshot=None) for later in self._replays)
-        return time.decide(self._host.wall_time(), self._ended_sources(), after=outdated)
+        snapshot = time.decide(self._host.wall_time(), self._ended_sources(), after=outdated)
+        return time.drained(snapshot) if sealed.is_draining else snapshot
 
     def _commit(self, oldest: _InFlight) -> None:
         outcome = oldest.outcome

@@ -15,7 +15,7 @@ prove wrong, so it is kept apart from the watermark: a row behind it is an error
 
 import datetime as dt
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from raystorm.engine.host import NEVER
@@ -163,6 +163,14 @@ class Watermarks:
                 closed[source] = max(time, watermark)
         now = max(now, max([before.now, *after]) + 1)
         return TimeSnapshot(now, watermarks, self._final(ended), closed)
+
+    @property
+    def is_drained(self) -> bool:
+        return self.snapshot.ended >= self._timing.sources
+
+    def drained(self, snapshot: TimeSnapshot) -> TimeSnapshot:
+        """It closes everything, but leaves time where it is, so no later row is late for that."""
+        return replace(snapshot, ended=self._timing.sources)
 
     def waiting(self, ended: Set[str]) -> Iterator[str]:
         """In words, the windows and timers that are open and that no rows are coming to close."""
