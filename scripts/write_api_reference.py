@@ -29,6 +29,7 @@ OTHERS = (
     "raystorm.space.stream.Stream",
     "raystorm.space.table.Table",
     "raystorm.state.committed.CommittedState",
+    "raystorm.state.editing.EditableState",
 )
 #: Users do not construct these.
 HANDED_OUT = {

@@ -1,5 +1,6 @@
 """The `raystorm space` commands for what topologies keep: state, positions and dead letters."""
 
+import json
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -9,12 +10,17 @@ import click
 from raystorm.cli.space_parts import limit_option, print_listing, print_rows, space_argument
 from raystorm.cli.terminal import json_option
 from raystorm.connectors.files.progress import settle_file
+from raystorm.data.codecs import Pickled
+from raystorm.data.decoding import JsonLines
 from raystorm.errors import unknown_name
 from raystorm.space import dead_letters, state_layout
 from raystorm.space.backend import Lock
-from raystorm.space.errors import LockHeldError, SpaceError
+from raystorm.space.errors import SpaceError
 from raystorm.space.space import Space
 from raystorm.space.transaction_log import TopologyRecords
+from raystorm.state import renaming
+from raystorm.state.editing import EditableState, lock_stopped
+from raystorm.state.holdings import holdings_of
 from raystorm.topology.sources import Placement
 
 
@@ -35,10 +41,10 @@ def states(store: Space, topology: str | None, as_json: bool) -> None:
 @click.argument("name")
 @limit_option
 def state(store: Space, topology: str, name: str, limit: int | None) -> None:
-    """Print a persistent aggregate as JSON lines, all as of its latest commit."""
+    """Print an aggregate, open windows or a keyed function's values, as of the latest commit."""
     committed = store.state(_records_of(store, topology).topology, name)
     batches = committed.table().to_batches()
-    print_rows(islice(chain.from_iterable(map(committed.fold.result.rows, batches)), limit))
+    print_rows(islice(chain.from_iterable(map(committed.schema.rows, batches)), limit))
 
 
 @click.command()
@@ -48,9 +54,19 @@ def state(store: Space, topology: str, name: str, limit: int | None) -> None:
 @click.option(
     "--source", "sources", metavar="NAME", multiple=True, help="A source to read from its start."
 )
+@click.option(
+    "--discard-unemitted",
+    is_flag=True,
+    help="Also discard rows that were read but not yet emitted, as in open windows.",
+)
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def reset(
-    store: Space, topology: str, state_names: Sequence[str], sources: Sequence[str], yes: bool
+    store: Space,
+    topology: str,
+    state_names: Sequence[str],
+    sources: Sequence[str],
+    discard_unemitted: bool,
+    yes: bool,
 ) -> None:
     """Discard states, or the positions of sources, of a topology that is not running.
 
@@ -64,8 +80,20 @@ def reset(
         known = {*stored, *records.stateful_bolts()}
         _check_known(state_names, known, f"topology {topology!r} has no state")
         _check_known(sources, records.progress().begun(), f"topology {topology!r} has no source")
+        held = {name: holdings_of(records, name) for name in state_names}
+        for name, (kept, unemitted) in held.items():
+            lost = kept + [f"{each}, read but not yet emitted" for each in unemitted]
+            click.echo(f"state {name!r} holds {'; '.join(lost) or 'nothing'}", err=True)
+        for name in sources:
+            click.echo(f"source {name!r} would be read again from its start", err=True)
+        if not discard_unemitted and any(each.unemitted for each in held.values()):
+            raise SpaceError(
+                "nothing was discarded, since that would lose rows. To emit them, run the code "
+                "that stored them, and end that with `raystorm kill --drain` or "
+                "`stop(drain=True)`. To lose them, add --discard-unemitted"
+            )
         if not yes:
-            click.confirm(f"Discard {', '.join([*state_names, *sources])}?", abort=True, err=True)
+            click.confirm("Go ahead?", abort=True, err=True)
         records.reset(state_names, sources)
     for name in state_names:
         if name in stored and stored[name].is_outside:
@@ -98,6 +126,48 @@ def settle(store: Space, topology: str, source: str, path: str, line: int | None
     with _lock(store, topology):
         _check_known([source], records.progress().begun(), f"topology {topology!r} has no source")
         settle_file(store, Placement(topology, source), path, line)
+
+
+@click.command()
+@space_argument
+@click.argument("topology")
+@click.argument("old")
+@click.argument("new")
+def rename(store: Space, topology: str, old: str, new: str) -> None:
+    """Give what a state, a step or a source has stored to its new name in the code.
+
+    The topology must not be running.
+    """
+    renaming.rename(store, topology, old, new)
+    click.echo(f"renamed {old!r} to {new!r}", err=True)
+
+
+@click.command("set-key")
+@space_argument
+@click.argument("topology")
+@click.argument("name")
+@click.argument("row")
+def set_key(store: Space, topology: str, name: str, row: str) -> None:
+    """Set values of one key of a state, while its topology is stopped.
+
+    ROW is a JSON object with the key's fields and those to set, such as '{"user": "ann", "n": 0}'.
+    """
+    edited, key, values = _edit_of(store, topology, name, row)
+    edited.set(key, **values)
+
+
+@click.command("delete-key")
+@space_argument
+@click.argument("topology")
+@click.argument("name")
+@click.argument("key")
+def delete_key(store: Space, topology: str, name: str, key: str) -> None:
+    """Delete one key of a state, with its open windows and timers, while its topology is stopped.
+
+    KEY is a JSON object with the key's fields, such as '{"user": "ann"}'.
+    """
+    edited, fields, _ = _edit_of(store, topology, name, key)
+    edited.delete(fields)
 
 
 @click.group("dead-letters")
@@ -168,7 +238,16 @@ def discard(store: Space, stream: str) -> None:
     click.echo(f"discarded {discarded:,} row(s)", err=True)
 
 
-COMMANDS: list[click.Command] = [states, state, reset, settle, letters]
+COMMANDS: list[click.Command] = [
+    states,
+    state,
+    set_key,
+    delete_key,
+    rename,
+    reset,
+    settle,
+    letters,
+]
 
 
 def _topologies(store: Space) -> list[str]:
@@ -189,11 +268,29 @@ def _stored_by(records: TopologyRecords) -> Iterator[list[Any]]:
         yield [*owner, "source", name, f"{len(partitions):,} partition(s)"]
 
 
-def _lock(store: Space, topology: str) -> Lock:
+def _edit_of(
+    store: Space, topology: str, name: str, text: str
+) -> tuple[EditableState, tuple[Any, ...], dict[str, Any]]:
+    """The state, and the key and other values in a JSON object, each as its field's type."""
+    edited = store.state(_records_of(store, topology).topology, name)
     try:
-        return store.lock(state_layout.topology_lock(topology))
-    except LockHeldError:
-        raise SpaceError(f"topology {topology!r} is running on this space; stop it first") from None
+        given = json.loads(text)
+    except ValueError:
+        given = None
+    if not isinstance(given, dict) or not given.keys() >= set(edited.key):
+        raise click.BadParameter(f"give a JSON object that has the key: {', '.join(edited.key)}")
+    _check_known(list(given), edited.schema.names, f"state {name!r} has no field")
+    # JSON itself says what an object is.
+    fields = edited.schema.fields
+    typed = edited.schema.select(each for each in given if not isinstance(fields[each], Pickled))
+    if typed.names:
+        [row] = typed.rows(JsonLines(typed).decode(text.replace("\n", " ").encode()))
+        given |= zip(typed.names, row, strict=True)
+    return edited, tuple(given.pop(field) for field in edited.key), given
+
+
+def _lock(store: Space, topology: str) -> Lock:
+    return lock_stopped(store.lock, topology)
 
 
 def _owner_of(store: Space, stream: str) -> str:

@@ -92,6 +92,8 @@ def _start(
             graph = resuming.resumed(graph)
         elif lock:
             graph = resuming.afresh(graph)
+        if lock:
+            resuming.convert_letters(graph)
         pickles = Deployment.pickle_graph(graph)
         _connect(address)
         if not embedded.is_embedded() and graph.name in directory.topology_names():
@@ -157,7 +159,8 @@ def submit(
         earlier.kill()
         # It may have read more as it drained.
         deployment = _deploy(graph, Deployment.pickle_graph(resuming.resumed(graph)))
-    _claim(chosen, graph.name).release()
+    with _claim(chosen, graph.name):
+        resuming.convert_letters(graph)
     job_spec = JobSpec(graph.name, deployment, active, is_submitted=True)
     uses_this_disk = chosen.is_folder or any(
         component.options.on_driver_node for component in graph.components.values()

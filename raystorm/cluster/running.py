@@ -127,8 +127,8 @@ class Running(Attached):
         return pa.Table.from_batches(delivered, self._graph.collected[label].arrow)
 
     def state(self, state: Any) -> CommittedState:
-        """A persistent aggregate, given as itself or by name, as of its latest commit."""
-        return self._graph.committed_state(state)
+        """An aggregate, a window or a keyed function, or its name, as of the latest commit."""
+        return self._graph.committed_state(state, time.time)
 
     def counters(self) -> Counters:
         """What each component has done. At most half a second old, and exact once drained."""

@@ -93,6 +93,8 @@ class KeptAggregate(Committing):
     #: None for state in the space.
     map_state: MapState | None
     cache_bytes: int
+    #: How long a key outlives its last row, in microseconds.
+    expire: int | None = None
 
     def describe(self) -> str:
         where = "the space"
@@ -102,14 +104,14 @@ class KeptAggregate(Committing):
 
     def description(self) -> StateDescription:
         if self.map_state is None:
-            return StateDescription(as_stored(self.fold))
+            return StateDescription(as_stored(self.fold), expires=self.expire is not None)
         return StateDescription(None, f"a {self.map_state.kind} map of {self.fold.partial}")
 
     def open(self, context: StepContext) -> None:
         super().open(context)
         self.store: Store
         if self.map_state is None:
-            self.store = SpaceStore(context, self.fold, self.cache_bytes)
+            self.store = SpaceStore(context, self.fold, self.cache_bytes, self.expire)
         else:
             self.store = MapStore(context, self.map_state, self.fold)
 

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from raystorm.data import batches
-from raystorm.data.folds import Fold
 from raystorm.data.schema import Schema
 from raystorm.engine.transactions.protocol import Transaction
 from raystorm.engine.user_code.retry import retry
@@ -17,6 +16,7 @@ from raystorm.operators.base import Step, StepContext, joined
 from raystorm.operators.persist import KeptAggregate, PartitionPersist
 from raystorm.operators.scopes import Scope
 from raystorm.operators.stores import MapStore
+from raystorm.space.state_layout import StateDescription
 from raystorm.state.committed import CommittedState
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
@@ -48,11 +48,14 @@ class _Query(Step):
 
 
 @dataclass
-class QueryAggregate(_Query):
+class QueryKept(_Query):
     """State in the space is read where the rows are, as of the last commit, with no shuffle."""
 
     state: str
-    fold: Fold
+    declared: StateDescription
+    #: The state's key, and the fields that it adds to each row.
+    key: Schema
+    answers: Schema
     #: None for state in a backing map, which is read in its own tasks, through their cache.
     cache_bytes: int | None
 
@@ -64,9 +67,9 @@ class QueryAggregate(_Query):
         self._committed: CommittedState | None = None
 
     def _ask(self, keys: pa.RecordBatch) -> tuple[pa.RecordBatch, Any]:
-        columns = [k.cast(t) for k, t in zip(keys.columns, self.fold.keys.arrow.types, strict=True)]
+        columns = [k.cast(t) for k, t in zip(keys.columns, self.key.arrow.types, strict=True)]
         results, _ = self._store().lookup(columns, len(keys))
-        return results.select(self.fold.values.names), None
+        return results.select(self.answers.names), None
 
     def _store(self) -> CommittedState | MapStore:
         if self.cache_bytes is None:
@@ -76,7 +79,8 @@ class QueryAggregate(_Query):
             return owner.store
         if self._committed is None:
             place = self.context.user.space.records, self.context.user.topology, self.state
-            self._committed = CommittedState(*place, self.fold, self.cache_bytes)
+            clock = self.context.task.host.wall_time
+            self._committed = CommittedState(*place, self.declared, self.cache_bytes, clock)
         return self._committed
 
 

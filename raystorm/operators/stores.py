@@ -47,8 +47,11 @@ def open_store(context: StepContext, fence: bytes, cache_bytes: int) -> Transact
 
 
 class SpaceStore:
-    def __init__(self, context: StepContext, fold: Fold, cache_bytes: int) -> None:
+    def __init__(
+        self, context: StepContext, fold: Fold, cache_bytes: int, expire: int | None
+    ) -> None:
         self._context, self._fold, self._cache_bytes = context, fold, cache_bytes
+        self._expire = expire
         self._loaded: tuple[TransactionalStore, Aggregates] | None = None
         self._fence = b""
 
@@ -61,7 +64,7 @@ class SpaceStore:
         _, state = self._load(txid)
         fold, old = state.fold, cache(partial(state.lookup, keys, rows))
         written, new = state.count_distinct(delta(lambda: old().partial)), None
-        whole_values = [name for name, part in fold.parts.items() if part.merge == "custom"]
+        whole_values = state.whole_parts
         if read_back or whole_values or state.may_overflow(written):
             new = overflow.add_or_refuse(fold, old(), written)
             for name in whole_values:
@@ -80,11 +83,16 @@ class SpaceStore:
         pass
 
     def _load(self, txid: int) -> tuple[TransactionalStore, Aggregates]:
+        context = self._context
+        # With no step that needs it, transactions have no time.
+        now = max(context.stage.snapshots[1].now, 0) or round(context.task.host.wall_time() * 1e6)
         if self._loaded is None:
             store = open_store(self._context, self._fence, self._cache_bytes)
             store.begin(txid)
-            self._loaded = store, Aggregates(store.writer, self._fold, store.load(store.manifest()))
+            parts = store.load(store.manifest())
+            self._loaded = store, Aggregates(store.writer, self._fold, parts, self._expire, now)
         self._loaded[0].begin(txid)
+        self._loaded[1].now = now
         return self._loaded
 
 

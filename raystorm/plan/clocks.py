@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from raystorm.engine.transactions.watermarks import AtEnd, EventClock, Reach, Span, Timing
+from raystorm.operators.persist import KeptAggregate
 from raystorm.operators.reshape import Pass, Project
 from raystorm.operators.source import Read
 from raystorm.operators.windows.stamping import Gate, Pick, Stamp
@@ -88,7 +89,8 @@ def timing_of(nodes: Nodes, at_end: AtEnd | None) -> Timing | None:
     steps = [node.step for node in nodes.values()]
     stamps = {step.source: step.timing for step in steps if isinstance(step, Stamp)}
     timed = [step for step in steps if isinstance(step, Timed)]
-    if not stamps and not timed:
+    expires = any(isinstance(step, KeptAggregate) and step.expire for step in steps)
+    if not (stamps or timed or expires):
         return None
     shared = [frozenset([source]) for source in stamps]
     for step in timed:

@@ -11,7 +11,7 @@ from raystorm.engine.transactions.watermarks import AtEnd
 from raystorm.errors import DefinitionError
 from raystorm.operators.base import visible
 from raystorm.operators.drpc import Reply
-from raystorm.operators.persist import KeptAggregate, Persisting
+from raystorm.operators.persist import Persisting
 from raystorm.operators.source import Read
 from raystorm.operators.windows.stamping import Stamp
 from raystorm.plan import logical, planner, rewrites, whole_input
@@ -97,7 +97,7 @@ def compile_job(job: Job, space: Space, *, on_cluster: bool) -> Graph:
         takes_cores=_takes_cores(job, as_written, collected),
         started_at=started_at,
         functions=_functions(nodes, planned),
-        states={n: step.fold for n, step in steps.items() if isinstance(step, KeptAggregate)},
+        states=states,
     )
     return survey(graph, steps.values())
 

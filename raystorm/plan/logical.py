@@ -241,6 +241,7 @@ class PersistAggregate(Node):
     cache_bytes: int
     cache_keys: int
     options: PersistKeywords
+    expire_s: Seconds | None = None
 
 
 @dataclass(frozen=True)

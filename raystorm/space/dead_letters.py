@@ -8,7 +8,10 @@ import datetime as dt
 import shlex
 
 from raystorm.data.schema import Schema
+from raystorm.errors import TransientError
+from raystorm.space import evolution, schemas
 from raystorm.space.backend import Trim
+from raystorm.space.errors import SpaceError
 from raystorm.space.records import Change, Put
 from raystorm.space.space import Space
 from raystorm.space.transaction_log import TopologyRecords
@@ -62,7 +65,35 @@ def release(space: Space, stream: str) -> int:
     return len(offsets)
 
 
-def remove(space: Space, stream: str, *, move_to: str | None = None) -> int:
+def check_convertible(space: Space, stream: str, fields: Schema) -> None:
+    """Refuse new code whose step could not be given the letters that are stored for it."""
+    letters = space.stream(stream)
+    reason = evolution.change_of_fields(letters.schema, with_notes(fields))
+    if reason and (count := letters.count()):
+        raise SpaceError(
+            f"{stream!r} holds {count:,} dead letter(s) that its step could not take back: "
+            f"{reason}.\nReplay them with the old code or, to discard them: "
+            f"{command('discard', space, stream)}"
+        )
+
+
+def convert(space: Space, stream: str, fields: Schema) -> None:
+    """Give a stream of letters the fields that its step now has. Hold the topology's lock."""
+    schema = with_notes(fields)
+    try:
+        space.stream(stream, schema)
+    except SpaceError as error:
+        if isinstance(error, TransientError):
+            raise
+        # A stream's types are fixed. After a crash, the next run says how to move these back.
+        spare = f"{stream.removesuffix(_SUFFIX)}.converted{_SUFFIX}"
+        remove(space, stream, move_to=spare, as_schema=schema)
+        remove(space, spare, move_to=stream)
+
+
+def remove(
+    space: Space, stream: str, *, move_to: str | None = None, as_schema: Schema | None = None
+) -> int:
     """Delete a stream, perhaps moving its rows to another, and say how many it had.
 
     The caller holds the topology's lock. Moved rows are dead, even if they had been released.
@@ -75,9 +106,12 @@ def remove(space: Space, stream: str, *, move_to: str | None = None) -> int:
     start = max(span.start, begun.get(source, {}).get("0") or 0)
     changes: list[Change] = []
     if move_to is not None:
-        target, cursor = space.stream(move_to, letters.schema), letters.cursor(0, start)
+        target, cursor = (
+            space.stream(move_to, as_schema or letters.schema),
+            letters.cursor(0, start),
+        )
         while batch := cursor.read(span.end - cursor.offset):
-            changes += target.changes(batch)
+            changes += target.changes(schemas.project(batch, target.schema.arrow))
     space.records.write([*changes, Trim(stream, 0)])
     if source in begun:
         records.reset([], [source])

@@ -18,7 +18,7 @@ _OBJECT = {b"raystorm": b"object"}
 
 def to_text(schema: Schema) -> str:
     """An Arrow IPC schema that says what may be null, at every depth, and marks objects."""
-    fields = [_field(name, codec) for name, codec in schema.fields.items()]
+    fields = [as_field(name, codec) for name, codec in schema.fields.items()]
     return base64.b64encode(pa.schema(fields).serialize()).decode()
 
 
@@ -54,15 +54,22 @@ def check_readable(stored: Schema, declared: Schema, owner: str) -> None:
 
 
 def project(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """The schema's columns, with nulls for those that the batch lacks."""
+    """The schema's columns, by name. One that the batch lacks is null, and a narrower is cast."""
     if batch.schema == schema:
         return batch
     present = set(batch.schema.names)
     columns = [
-        batch.column(field.name) if field.name in present else pa.nulls(len(batch), field.type)
+        _widened(batch[field.name], field.type)
+        if field.name in present
+        else pa.nulls(len(batch), field.type)
         for field in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _widened(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    # Not safely, or an integer that a float must round would be an error.
+    return column if column.type == kind else column.cast(kind, safe=False)
 
 
 def as_batch(schema: Schema, data: Any) -> pa.RecordBatch:
@@ -86,20 +93,23 @@ def _is_column(codec: Codec | None, value: Any) -> bool:
     )
 
 
+def label_of(codec: Codec) -> str:
+    return f"{codec.label}{' | None' * codec.nullable}"
+
+
 def _mismatch(owner: str, name: str, kept: Codec, declared: Codec) -> SpaceError:
-    was, now = (f"{codec.label}{' | None' * codec.nullable}" for codec in (kept, declared))
-    return SpaceError(f"field {name!r} of {owner} is {was}, not {now}")
+    return SpaceError(f"field {name!r} of {owner} is {label_of(kept)}, not {label_of(declared)}")
 
 
-def _field(name: str, codec: Codec) -> pa.Field:
+def as_field(name: str, codec: Codec) -> pa.Field:
     kind = codec.storage
     if isinstance(codec, ListOf):
-        kind = pa.list_(_field("item", codec._item), codec._size)
+        kind = pa.list_(as_field("item", codec._item), codec._size)
     elif isinstance(codec, MapOf):
-        key = _field("key", codec._key).with_nullable(False)
-        kind = pa.map_(key, _field("value", codec._item))
+        key = as_field("key", codec._key).with_nullable(False)
+        kind = pa.map_(key, as_field("value", codec._item))
     elif isinstance(codec, Record):
-        kind = pa.struct([_field(*member) for member in codec._fields.items()])
+        kind = pa.struct([as_field(*member) for member in codec._fields.items()])
     return pa.field(name, kind, codec.nullable, _OBJECT if isinstance(codec, Pickled) else None)
 
 

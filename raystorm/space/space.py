@@ -23,7 +23,7 @@ from raystorm.space.schemas import field_names
 from raystorm.space.sqlite.backend import SqliteBackend
 from raystorm.space.stream import Stream
 from raystorm.space.table import Table, layout
-from raystorm.state.committed import CommittedState
+from raystorm.state.editing import EditableState
 
 MAX_PARTITIONS = 4096
 QUERY_TIMEOUT_S = 30.0
@@ -172,9 +172,9 @@ class Space:
         rows = queries.many_rows(parameters)
         return queries.run(self._backend, sql, rows, _optional(emits), timeout_s)
 
-    def state(self, topology: str, name: str) -> CommittedState:
-        """A Trident topology's persistent aggregate, as of its last commit at each read."""
-        return CommittedState(self._backend, topology, name)
+    def state(self, topology: str, name: str) -> EditableState:
+        """An aggregate, a window or a keyed function, as of its last commit at each read."""
+        return EditableState(self._backend, topology, name)
 
     def check(self) -> None:
         """Read all of a space that may be in use, and raise `SpaceDamagedError` at damage."""

@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from raystorm.data.folds import Fold, Measure, Part
-from raystorm.space import schemas
+from raystorm.data.schema import Schema
+from raystorm.space import evolution, schemas
 
 TOPOLOGIES = ":trident"
 FENCE = "fence"
@@ -25,6 +26,7 @@ STATES = "state/"
 RANGES = "ranges/"
 TIME = "time"
 BLOCKS = "blocks/"
+MANIFEST = "manifest/"
 
 
 def topology_lock(topology: str) -> str:
@@ -35,6 +37,10 @@ def topology_lock(topology: str) -> str:
 def reset_command(location: str, topology: str, part: Literal["state", "source"], name: str) -> str:
     """What a user types to discard a state, or a source's positions."""
     return shlex.join(["raystorm", "space", "reset", location, topology, f"--{part}", name])
+
+
+def rename_command(location: str, topology: str, name: str) -> str:
+    return shlex.join(["raystorm", "space", "rename", location, topology, name, "NEW_NAME"])
 
 
 def main_bucket(topology: str) -> str:
@@ -51,6 +57,11 @@ def files_bucket(topology: str) -> str:
 
 def times_bucket(topology: str) -> str:
     return f"{main_bucket(topology)}/times"
+
+
+def source_buckets(topology: str) -> list[str]:
+    """Those in which each key starts with a source's name and a slash."""
+    return [positions_bucket(topology), times_bucket(topology), files_bucket(topology)]
 
 
 def map_bucket(topology: str, state: str) -> str:
@@ -111,71 +122,115 @@ def as_stored(fold: Fold) -> Fold:
     return Fold(fold.keys, measures)
 
 
+TimedKind = Literal["sliding", "session", "counted", "interval", "function"]
+#: The name under which a keyed function's value is read.
+VALUE = "value"
+
+
+@dataclass(frozen=True)
+class TimedLayout:
+    """What a window, a join or a keyed function keeps."""
+
+    kind: TimedKind
+    #: In words: its window and its clock. Neither can change.
+    title: str
+    #: Its key and, for a window that keeps partial results, its aggregators.
+    fold: Fold
+    #: The other fields of the rows that it keeps, or None if it keeps partial results.
+    rows: Schema | None
+    #: A window's `start` and `end`, or a keyed function's `VALUE`.
+    fields: Schema
+    #: A window's length and slide, or a session's gap.
+    lengths: tuple[int, ...] = ()
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "title": self.title,
+            "fold": _encode_fold(self.fold),
+            "rows": None if self.rows is None else schemas.to_text(self.rows),
+            "fields": schemas.to_text(self.fields),
+            "lengths": self.lengths,
+        }
+
+    @classmethod
+    def decode(cls, stored: dict[str, Any]) -> Self:
+        rows = None if stored["rows"] is None else schemas.from_text(stored["rows"])
+        fold, fields = _decode_fold(stored["fold"]), schemas.from_text(stored["fields"])
+        return cls(stored["kind"], stored["title"], fold, rows, fields, tuple(stored["lengths"]))
+
+    def continued_as(self, new: "TimedLayout") -> "TimedLayout | str":
+        if self.title != new.title:
+            return f"it was {self.title}, and would now be {new.title}"
+        if reason := evolution.change_of_key(self.fold.keys, new.fold.keys):
+            return reason
+        if self.rows is None and new.rows is None:
+            return evolution.change_of_aggregators(self.fold, new.fold) or new
+        if self.rows is None or new.rows is None:
+            kept = ["partial results" if each.rows is None else "rows" for each in (self, new)]
+            return f"it kept {kept[0]}, and its aggregators would now need {kept[1]}"
+        reason = evolution.change_of_fields(self.rows, new.rows)
+        if self.kind == "function":
+            reason = reason or evolution.change_of_fields(self.fields, new.fields)
+        return reason or replace(new, rows=evolution.with_dropped(self.rows, new.rows))
+
+
 @dataclass(frozen=True)
 class StateDescription:
     """Enough to read a state, or to see that new code would misread it, without the user's code."""
 
-    #: For state in the space. None for a state that is kept elsewhere.
+    #: For a persistent aggregate in the space.
     fold: Fold | None
-    #: For a state kept elsewhere: how it is divided, and what it stores. It cannot change.
+    #: For any other state, in words: how it is divided, and what it stores.
     layout: str = ""
     #: Names its bucket of blocks. It differs after a reset.
     id: str = ""
-    #: It is in the space, but is no aggregate: it is a window's, a join's or a keyed function's.
-    is_shelved: bool = False
+    #: It is a window's, a join's or a keyed function's, and so is in the space.
+    is_timed: bool = False
+    #: Those have this too, unless their rows were stored with no schema.
+    timed: TimedLayout | None = None
+    #: Whether an aggregate's keys expire.
+    expires: bool = False
 
     @property
     def is_outside(self) -> bool:
         """Whether what a failed attempt wrote to it stays there."""
-        return self.fold is None and not self.is_shelved
+        return self.fold is None and not self.is_timed
 
     def encode(self) -> bytes:
         described: dict[str, Any] = {"id": self.id or secrets.token_hex(8), "layout": self.layout}
-        described["shelved"] = self.is_shelved
+        described["shelved"] = self.is_timed
         if self.fold is not None:
-            described |= {
-                "keys": self.fold.keys.names,
-                "partial": schemas.to_text(self.fold.partial),
-                "values": schemas.to_text(self.fold.values),
-                "measures": [
-                    [name, measure.finish, [[part.merge, part.source] for part in measure.parts]]
-                    for name, measure in self.fold.measures.items()
-                ],
-            }
+            described |= _encode_fold(self.fold) | {"expires": self.expires}
+        if self.timed is not None:
+            described["timed"] = self.timed.encode()
         return json.dumps(described).encode()
 
     @classmethod
     def decode(cls, record: bytes) -> Self:
-        described = json.loads(record)
-        if "measures" not in described:
-            return cls(None, described["layout"], described["id"], described["shelved"])
-        partial, values = (schemas.from_text(described[k]) for k in ("partial", "values"))
-        measures = {
-            name: Measure(
-                values.fields[name],
-                tuple(
-                    Part(merge, partial.fields[f"{name}.{index}"], source)
-                    for index, (merge, source) in enumerate(parts)
-                ),
-                finish,
-            )
-            for name, finish, parts in described["measures"]
-        }
-        return cls(Fold(partial.select(described["keys"]), measures), "", described["id"])
+        stored = json.loads(record)
+        fold = _decode_fold(stored) if "measures" in stored else None
+        timed = TimedLayout.decode(stored["timed"]) if "timed" in stored else None
+        expires = stored.get("expires", False)
+        return cls(fold, stored["layout"], stored["id"], stored["shelved"], timed, expires)
 
     def continued_as(self, new: "StateDescription") -> "StateDescription | str":
         """What to store from now on or, if the new code would misread the state, why."""
+        new = replace(new, id=self.id)
+        if self.timed and new.timed:
+            timed = self.timed.continued_as(new.timed)
+            return timed if isinstance(timed, str) else replace(new, timed=timed)
         if self.fold is None or new.fold is None:
             before, after = (d.layout or "kept in the space" for d in (self, new))
-            return self if before == after else f"it was {before}, and would now be {after}"
-        if self.fold.keys.arrow != new.fold.keys.arrow:
-            return f"its key was {self.fold.keys}, and would now be {new.fold.keys}"
-        for name, measure in self.fold.measures.items():
-            if name not in new.fold.measures:
-                return f"it has a field {name!r}, which would be dropped"
-            if _signature(measure) != _signature(new.fold.measures[name]):
-                return f"its field {name!r} would have another aggregator, input field or type"
-        return replace(self, fold=in_stored_order(new.fold, self.fold))
+            return new if before == after else f"it was {before}, and would now be {after}"
+        has_sets = any(measure.finish == "length" for measure in self.fold.measures.values())
+        if has_sets and self.expires != new.expires:
+            return "it has a distinct count, which is stored in another way where keys expire"
+        return (
+            evolution.change_of_key(self.fold.keys, new.fold.keys)
+            or evolution.change_of_aggregators(self.fold, new.fold)
+            or replace(new, fold=in_stored_order(new.fold, self.fold))
+        )
 
 
 def in_stored_order(fold: Fold, stored: Fold) -> Fold:
@@ -184,5 +239,29 @@ def in_stored_order(fold: Fold, stored: Fold) -> Fold:
     return Fold(fold.keys, {name: fold.measures[name] for name in names})
 
 
-def _signature(measure: Measure) -> object:
-    return measure.finish, [(part.merge, part.source, part.codec.arrow) for part in measure.parts]
+def _encode_fold(fold: Fold) -> dict[str, Any]:
+    return {
+        "keys": fold.keys.names,
+        "partial": schemas.to_text(fold.partial),
+        "values": schemas.to_text(fold.values),
+        "measures": [
+            [name, measure.finish, [[part.merge, part.source] for part in measure.parts]]
+            for name, measure in fold.measures.items()
+        ],
+    }
+
+
+def _decode_fold(stored: dict[str, Any]) -> Fold:
+    partial, values = (schemas.from_text(stored[name]) for name in ("partial", "values"))
+    measures = {
+        name: Measure(
+            values.fields[name],
+            tuple(
+                Part(merge, partial.fields[f"{name}.{index}"], source)
+                for index, (merge, source) in enumerate(parts)
+            ),
+            finish,
+        )
+        for name, finish, parts in stored["measures"]
+    }
+    return Fold(partial.select(stored["keys"]), measures)

@@ -191,6 +191,13 @@ class Stream:
 
         self._change_readers(remove, durable=True)
 
+    def rename_reader(self, topology: str, spout: str, new_spout: str) -> None:
+        def rename(readers: _Offsets) -> None:
+            readers[topology, new_spout] = self._offsets_of(readers, topology, spout)
+            del readers[topology, spout]
+
+        self._change_readers(rename, durable=True)
+
     def drop(self) -> None:
         """Delete the stream, with its rows and its readers."""
         trims = [Trim(self.name, partition) for partition in range(self.partitions)]

@@ -3,16 +3,18 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from raystorm.space import state_layout as layout
 from raystorm.space.errors import SpaceError
 from raystorm.space.positions import PartitionRecords
 from raystorm.space.records import Change, Clear, Delete, Guard, GuardError, Put, Records
-from raystorm.space.space import Space
 from raystorm.space.state_layout import StateDescription
+
+if TYPE_CHECKING:
+    from raystorm.space.space import Space
 
 # Beside the sources in a transaction's record. No source can have this name.
 _SNAPSHOT = "__moment"
@@ -106,43 +108,83 @@ class TopologyRecords:
     ) -> dict[str, StateDescription]:
         """What to store for new code, which is refused if it would orphan or misread anything."""
         reset = partial(layout.reset_command, location, self.topology)
+        rename = partial(layout.rename_command, location, self.topology)
         continued = dict(states)
         orphans = dict.fromkeys(sorted(self.stateful_bolts() - set(bolts)))
         for name, stored in (self.states() | orphans).items():
             outcome: StateDescription | str = "the code lacks it"
             if stored is not None and name in states:
-                outcome = stored.continued_as(states[name])
-            if isinstance(outcome, str):
-                raise SpaceError(
-                    f"topology {self.topology!r} cannot take over its stored state {name!r}: "
-                    f"{outcome}. To discard it: {reset('state', name)}"
-                )
-            continued[name] = outcome
+                outcome = self._as_stored(name, stored).continued_as(states[name])
+            if not isinstance(outcome, str):
+                continued[name] = outcome
+            elif stored is None or not self._is_empty(name, stored):
+                ways = [] if name in states else [f"If it was renamed: {rename(name)}"]
+                if stored and stored.is_timed:
+                    ways.append(
+                        "To emit what it has open, run the old code, and end that with "
+                        "`raystorm kill --drain` or `stop(drain=True)`."
+                    )
+                what = f"topology {self.topology!r} cannot take over its stored state {name!r}"
+                discard = f"To discard it: {reset('state', name)}"
+                raise SpaceError("\n".join([f"{what}: {outcome}.", *ways, discard]))
+            elif name in states:
+                continued[name] = replace(states[name], id=stored.id)
         for name in sorted(self.progress().begun().keys() - set(sources)):
             raise SpaceError(
                 f"topology {self.topology!r} has stored positions for a source {name!r} that the "
-                "code lacks; if it was renamed, its input would be counted again. To forget them: "
-                f"{reset('source', name)}"
+                f"code lacks.\nIf it was renamed, or its input would count again: {rename(name)}\n"
+                f"To forget them: {reset('source', name)}"
             )
         return continued
 
-    def reset(self, states: Collection[str], sources: Collection[str]) -> None:
-        """Discard these states, and send these sources back to their start."""
-        # A new fence stops any task that has outlived its coordinator.
+    def has_journal(self, state: str) -> bool:
+        """Whether it has records that are not blocks: a file sink's, or an earlier release's."""
+        return bool(self.records.sizes(layout.state_bucket(self.topology, state)))
+
+    def new_fence(self) -> Put:
+        """For a change by hand. It stops any task that has outlived its coordinator."""
         [fence] = self.records.get(self.bucket, [layout.FENCE])
         fresh = _Fence(_Fence.parse(fence).attempt + 1, "reset")
-        changes: list[Change] = [Put(self.bucket, layout.FENCE, fresh.encode())]
+        return Put(self.bucket, layout.FENCE, fresh.encode())
+
+    def source_renamed(self, old: str, new: str) -> list[Change]:
+        """What renames a source in the records of time and of unfinished transactions."""
+
+        def renamed(by_source: dict[str, Any]) -> dict[str, Any]:
+            return {new if name == old else name: each for name, each in by_source.items()}
+
+        def in_time(time: dict[str, Any]) -> dict[str, Any]:
+            time["ended"] = [new if name == old else name for name in time["ended"]]
+            return {
+                k: renamed(each) if isinstance(each, dict) else each for k, each in time.items()
+            }
+
+        changed = {layout.TIME: in_time(time)} if (time := self.time()[0]) else {}
+        for key, record in self.records.scan(self.bucket, *layout.prefix_range(layout.RANGES)):
+            changed[key] = logged = renamed(json.loads(record))
+            logged[_SNAPSHOT] = logged.get(_SNAPSHOT) and in_time(logged[_SNAPSHOT])
+        return [Put(self.bucket, key, json.dumps(each).encode()) for key, each in changed.items()]
+
+    def _as_stored(self, name: str, described: StateDescription) -> StateDescription:
+        """Rows that await migration have no schema, so only the same code can read them."""
+        is_waiting = described.is_timed and self.has_journal(name)
+        return replace(described, timed=None) if is_waiting else described
+
+    def _is_empty(self, name: str, described: StateDescription) -> bool:
+        bucket = layout.blocks_bucket(self.topology, described.id)
+        has_runs = bool(self.records.scan(bucket, *layout.prefix_range(layout.MANIFEST)))
+        return not (described.is_outside or has_runs or self.has_journal(name))
+
+    def reset(self, states: Collection[str], sources: Collection[str]) -> None:
+        """Discard these states, and send these sources back to their start."""
+        changes: list[Change] = [self.new_fence()]
         changes += [Clear(self.blocks_bucket(name)) for name in self.states() if name in states]
         for name in states:
             changes += [Delete(self.bucket, layout.STATES + name)]
             changes += [Clear(layout.state_bucket(self.topology, name))]
             changes += [Clear(layout.map_bucket(self.topology, name))]
-        for bucket, owners in (
-            (self.positions.bucket, sources),
-            (self.times.bucket, sources),
-            (layout.files_bucket(self.topology), sources),
-            (layout.bolts_bucket(self.topology), states),
-        ):
+        owned = dict.fromkeys(layout.source_buckets(self.topology), sources)
+        for bucket, owners in (owned | {layout.bolts_bucket(self.topology): states}).items():
             keys = self.records.sizes(bucket)
             changes += [Delete(bucket, key) for key in keys if key.partition("/")[0] in owners]
         if time := self.time()[0]:
@@ -169,7 +211,7 @@ class TopologyRecords:
 class LogWriter(TopologyRecords):
     """Every write is guarded by this writer's fence. After an outage, begin a new attempt."""
 
-    def __init__(self, space: Space, topology: str, run_id: str, restarts: int = 0) -> None:
+    def __init__(self, space: "Space", topology: str, run_id: str, restarts: int = 0) -> None:
         """`restarts` counts the writers of the same run that came before this one."""
         super().__init__(space.records, topology)
         self.fence: bytes | None = None
@@ -182,7 +224,11 @@ class LogWriter(TopologyRecords):
         attempt = self._take_fence()
         # Only now, with no other writer left, is it safe to look.
         progress, changes = self.progress(), list[Change]()
-        for name, description in self.continued(states, sources, self._location).items():
+        continued = self.continued(states, sources, self._location)
+        # The code may lack a state only if that is empty.
+        for name in self.states().keys() - continued.keys():
+            changes += [Clear(self.blocks_bucket(name)), Delete(self.bucket, layout.STATES + name)]
+        for name, description in continued.items():
             changes.append(Put(self.bucket, layout.STATES + name, description.encode()))
             uncommitted = layout.blocks_of_txid(progress.committed_txid + 1)
             bucket = layout.blocks_bucket(self.topology, description.id)

@@ -5,11 +5,17 @@ in all runs.
 
 A distinct count's values could outgrow memory, so they are not kept in its key's row. Each is a row
 of another part, and the key's row counts those that were new.
+
+If keys expire, each commit instead reads a key's value and writes it whole, sets included, with the
+time at which it is due to expire. The newest row then wins, and expires last, so any row or block
+that is due can be dropped unread. That part is named for the length of the expiry, and a change of
+the length rewrites it.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -24,16 +30,18 @@ from raystorm.data.overflow import Merged
 from raystorm.data.schema import Schema
 from raystorm.data.sorting import changes, distinct
 from raystorm.space.state_layout import as_stored
-from raystorm.state.blocks import HASH, HASHES, BlockWriter
+from raystorm.state.blocks import BLOCK_BYTES, DUE, HASH, HASHES, BlockWriter, hash_ranges
+from raystorm.state.entries import HASH_AND_DUE, combined, with_columns
 from raystorm.state.runs import Parts, Run, RunReader, Runs
 
 #: The part that has each key's partial results.
-VALUES = "values"
-_ITEM = "__item"
+_VALUES = "values"
+#: The column of a distinct value.
+ITEM = "__item"
 _SAFE_PEAK = 0.99
 
 
-def counting(fold: Fold) -> Fold:
+def _counting(fold: Fold) -> Fold:
     """The fold of the stored rows, in which each set of distinct values is a count."""
 
     def counted(measure: Measure) -> Measure:
@@ -44,14 +52,43 @@ def counting(fold: Fold) -> Fold:
     return Fold(fold.keys, {name: counted(measure) for name, measure in fold.measures.items()})
 
 
-def stored_schema(fold: Fold) -> Schema:
-    return Schema(fold.partial.fields | HASHES.fields)
+class Values:
+    """How a key's partial results are stored and read. Times are in microseconds."""
+
+    def __init__(self, declared: Fold, expire: int | None) -> None:
+        self.expire = expire
+        self.part = _VALUES if expire is None else f"{_VALUES}-{expire}"
+        #: The fold of the stored rows.
+        self.fold = declared if expire else _counting(declared)
+        self.merging = _last_wins(self.fold) if expire else as_stored(self.fold)
+        self.schema = combined(self.fold.partial, HASH_AND_DUE if expire else HASHES)
+
+    @classmethod
+    def found_in(cls, parts: Parts, declared: Fold) -> Self:
+        """As the last commit left them, whatever the code now says."""
+        expiring = [part.partition("-")[2] for part in parts if part.startswith(f"{_VALUES}-")]
+        return cls(declared, int(expiring[0]) if expiring else None)
+
+    def look_up(self, reader: RunReader, keys: Sequence[pa.Array], rows: int, now: int) -> Merged:
+        """The partial result for each of `rows` keys."""
+        found = self.alive(reader.get(distinct(key_hashes(keys, rows))), now)
+        return overflow.merge_for(self.merging, keys, rows, found.select(self.fold.partial.names))
+
+    def alive(self, rows: pa.RecordBatch, now: int) -> pa.RecordBatch:
+        return rows.filter(rows[DUE].to_numpy() > now) if self.expire else rows
+
+    def groups_of(self, rows: pa.RecordBatch) -> Groups:
+        return by_key(rows, self.fold.keys.names)
+
+    def condense(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        return overflow.condense(self.merging, rows, self.groups_of(rows))
 
 
-def look_up(reader: RunReader, fold: Fold, keys: Sequence[pa.Array], rows: int) -> Merged:
-    """The stored partial result for each of `rows` keys."""
-    found = reader.get(distinct(key_hashes(keys, rows)))
-    return overflow.merge_for(fold, keys, rows, found.select(fold.partial.names))
+def _last_wins(fold: Fold) -> Fold:
+    def whole(measure: Measure) -> Measure:
+        return replace(measure, parts=tuple(Part("last", part.codec) for part in measure.parts))
+
+    return Fold(fold.keys, {name: whole(measure) for name, measure in fold.measures.items()})
 
 
 def by_key(rows: pa.RecordBatch, keys: Sequence[str]) -> Groups:
@@ -71,32 +108,42 @@ def by_key(rows: pa.RecordBatch, keys: Sequence[str]) -> Groups:
 class Aggregates:
     """One task's share."""
 
-    def __init__(self, writer: BlockWriter, declared: Fold, parts: Parts) -> None:
+    def __init__(
+        self,
+        writer: BlockWriter,
+        declared: Fold,
+        parts: Parts,
+        expire: int | None = None,
+        now: int = 0,
+    ) -> None:
+        self._layout = layout = Values(declared, expire)
         #: The fold of what `count_distinct` and `lookup` give, and `add` takes.
-        self.fold = counting(declared)
-        stored = as_stored(self.fold)
-        self._values = Runs(
-            writer,
-            stored_schema(stored),
-            VALUES,
-            parts,
-            lambda rows: overflow.condense(stored, rows, by_key(rows, stored.keys.names)),
-            partial(overflow.peak, stored),
-        )
+        self.fold = layout.fold
+        #: If keys expire, the time of the transaction in hand. It never goes back.
+        self.now = now
+        peak_of = partial(overflow.peak, layout.merging)
+        self._values = Runs(writer, layout.schema, layout.part, parts, layout.condense, peak_of)
+        if (earlier := Values.found_in(parts, declared)).part != layout.part:
+            self._rewrite(earlier, RunReader(writer, earlier.schema, parts.get(earlier.part, ())))
         self._sets: dict[str, Runs] = {}
         for name, measure in declared.measures.items():
-            if measure.finish == "length":
+            if measure.finish == "length" and not expire:
                 codec, part = measure.parts[0].codec, f"{name}.0"
                 assert isinstance(codec, ListOf)
-                schema = Schema(declared.keys.fields | {_ITEM: codec._item} | HASHES.fields)
+                schema = Schema(declared.keys.fields | {ITEM: codec._item} | HASHES.fields)
                 self._sets[part] = Runs(writer, schema, f"distinct-{name.encode().hex()}", parts)
 
     @property
     def parts(self) -> dict[str, list[Run]]:
         return {each.name: each.runs for each in (self._values, *self._sets.values())}
 
+    @property
+    def whole_parts(self) -> list[str]:
+        """Those for which `add` takes a key's new value, and not what is added to it."""
+        return [name for name, part in self._layout.merging.parts.items() if part.merge == "last"]
+
     def lookup(self, keys: Sequence[pa.Array], rows: int) -> Merged:
-        return look_up(self._values.reader, as_stored(self.fold), keys, rows)
+        return self._layout.look_up(self._values.reader, keys, rows, self.now)
 
     def count_distinct(self, partials: pa.RecordBatch) -> pa.RecordBatch:
         """Store the values in each set, and put in its place the number of those that are new."""
@@ -119,12 +166,26 @@ class Aggregates:
         return added > 0 and added + sum(run.peak for run in self._values.runs) >= _SAFE_PEAK
 
     def add(self, partials: pa.RecordBatch) -> None:
-        columns = [*partials.columns, self._hashes(partials)]
-        self._values.add(pa.RecordBatch.from_arrays(columns, schema=self._values.schema.arrow))
+        rows = with_columns(partials, {HASH: self._hashes(partials)})
+        if expire := self._layout.expire:
+            rows = with_columns(rows, {DUE: np.full(len(rows), self.now + expire)})
+        self._values.add(rows)
 
     def compact(self) -> Iterator[None]:
-        for runs in (self._values, *self._sets.values()):
+        yield from self._values.compact(self.now if self._layout.expire else None)
+        for runs in self._sets.values():
             yield from runs.compact()
+
+    def _rewrite(self, earlier: Values, reader: RunReader) -> None:
+        """Keys that had no expiry count as touched now."""
+        for hashes in hash_ranges(reader.blocks, BLOCK_BYTES):
+            rows = earlier.alive(reader.scan(hashes), self.now)
+            if earlier.expire:
+                rows = earlier.condense(rows)
+                shift = (self._layout.expire or 0) - earlier.expire
+                self._values.add(with_columns(rows, {DUE: rows[DUE].to_numpy() + shift}))
+            else:
+                self.add(earlier.merging.merge(rows, earlier.groups_of(rows)))
 
     def _hashes(self, partials: pa.RecordBatch) -> Hashes:
         return key_hashes([partials[key] for key in self.fold.keys.names], len(partials))

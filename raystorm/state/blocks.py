@@ -144,7 +144,7 @@ class BlockReader:
         counts = [sum(next(sizes) for _ in pages) for _, _, pages in chosen]
         alike = groupby(zip(stored, found, strict=True), lambda each: id(each[0]))
         joined = [batches.concat([page for _, page in each]) for _, each in alike]
-        return schema.concat([converted(batch, schema.arrow) for batch in joined]), counts
+        return schema.concat([schemas.project(batch, schema.arrow) for batch in joined]), counts
 
     def read(
         self, blocks: Sequence[Block], schema: Schema, hashes: HashRange, until: int | None = None
@@ -211,7 +211,7 @@ class BlockWriter(BlockReader):
 
     def add(self, batch: pa.RecordBatch, schema: Schema) -> list[Block]:
         """Store the rows in the order that they have."""
-        batch, size_bytes = converted(batch, schema.arrow), batch.nbytes
+        batch, size_bytes = schemas.project(batch, schema.arrow), batch.nbytes
         stride = max(-(-len(batch) // max(round(size_bytes / BLOCK_BYTES), 1)), 1)
         blocks = []
         for start in range(0, len(batch), stride):
@@ -320,12 +320,3 @@ def between(batch: pa.RecordBatch, column: str, low: int, high: int) -> pa.Recor
     if len(rows) and rows[-1] - rows[0] + 1 == len(rows):
         return batch.slice(rows[0], len(rows))
     return batch.take(rows)
-
-
-def converted(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Columns are matched by name. A new one is null, and one whose type was widened is cast."""
-    if batch.schema == schema:
-        return batch
-    present = set(batch.schema.names)
-    columns = [batch[f.name] if f.name in present else pa.nulls(len(batch), f.type) for f in schema]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -2,156 +2,193 @@
 
 import math
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from raystorm.data import overflow
 from raystorm.data.batches import Mask
-from raystorm.data.folds import Fold
 from raystorm.data.groups import hashable
 from raystorm.data.keys import HashRange
 from raystorm.data.rows import Row
+from raystorm.data.schema import Schema
 from raystorm.errors import unknown_name
 from raystorm.space import state_layout as layout
 from raystorm.space.errors import SpaceDamagedError, SpaceError
 from raystorm.space.records import Records
 from raystorm.space.state_layout import StateDescription
-from raystorm.state.aggregates import VALUES, by_key, counting, look_up, stored_schema
+from raystorm.space.transaction_log import TopologyRecords
 from raystorm.state.blocks import DEFAULT_CACHE_BYTES, BlockGoneError, BlockReader, hash_ranges
-from raystorm.state.runs import Run, RunReader
+from raystorm.state.runs import Run
 from raystorm.state.store import blocks_of, read_manifest
+from raystorm.state.views import Snapshot, view_of
 
 _BATCH_BYTES = 8 << 20
 
 Result = TypeVar("Result")
 
 
-def state_names(records: Records, topology: str) -> list[str]:
-    found = records.scan(layout.main_bucket(topology), *layout.prefix_range(layout.STATES))
-    return [key.removeprefix(layout.STATES) for key, _ in found]
-
-
 class CommittedState:
-    """Get one from `Space.state` or `Running.state`. Any thread may use it."""
+    """Get one from `Space.state` or `Running.state`. Any thread may use it.
+
+    An aggregate has a row for each key, a keyed function one for each key's `value`, and a window
+    one for each that is open. A join, or a window that keeps rows, gives those rows.
+    """
 
     def __init__(
         self,
         records: Records,
         topology: str,
         name: str,
-        declared: Fold | None = None,
+        declared: StateDescription | None = None,
         cache_bytes: float = DEFAULT_CACHE_BYTES,
+        clock: Callable[[], float] = time.time,
     ) -> None:
         """`declared` gives values the user's own classes; without it records come as dicts."""
         self.topology, self.name = topology, name
-        self._records = records
-        self._declared = declared and layout.as_stored(declared)
-        self._cache_bytes = cache_bytes
+        self._stored = TopologyRecords(records, topology)
+        self._declared, self._cache_bytes, self._clock = declared, cache_bytes, clock
         self._lock = threading.Lock()
-        self._description: bytes | None = None
-        #: The txid for which the manifest was last read.
-        self._txid: int | None = None
-        self._runs: list[Run] = []
-        self.fold: Fold
+        #: The txid, fence and description that were last seen, and those of the snapshot.
+        self._version: list[bytes | None] = [None] * 3
+        self._read_at: list[bytes | None] = []
         self.refresh()
 
     def __repr__(self) -> str:
-        return f"<state {self.name!r} of {self.topology!r} {self.fold.result}>"
+        return f"<state {self.name!r} of {self.topology!r} {self.schema}>"
+
+    @property
+    def schema(self) -> Schema:
+        """The fields of its rows."""
+        return self._view.schema
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The names of its key's fields."""
+        return self._view.keys.names
 
     def refresh(self) -> int:
         """The txid of the last commit."""
-        keys = [layout.COMMITTED, layout.STATES + self.name]
-        committed, description = self._records.get(layout.main_bucket(self.topology), keys)
-        if description is None:
-            known = unknown_name(self.name, state_names(self._records, self.topology))
+        keys = [layout.COMMITTED, layout.FENCE, layout.STATES + self.name]
+        committed, _, record = version = self._stored.records.get(self._stored.bucket, keys)
+        if record is None:
+            known = unknown_name(self.name, self._stored.states())
             raise SpaceError(f"topology {self.topology!r} has no state {self.name!r}, but: {known}")
-        if description != self._description:
-            described = StateDescription.decode(description)
-            if described.is_shelved:
-                raise SpaceError(f"state {self.name!r} is the working state of {described.layout}")
-            stored = described.fold
-            if stored is None:
-                raise SpaceError(f"state {self.name!r} is kept outside the space; query it by DRPC")
-            self.fold = layout.in_stored_order(self._declared or stored, stored)
-            self._stored = counting(self.fold)
-            bucket = layout.blocks_bucket(self.topology, described.id)
-            self._blocks = BlockReader(self._records, bucket, self._cache_bytes)
-            self._description, self._txid = description, None
+        if record != self._version[-1]:
+            self._describe(StateDescription.decode(record))
+        self._version = version
         return int(committed or 0)
 
     def get(self, key: Any = ()) -> Row | None:
-        """The key's row, or None. A key of several fields is a tuple."""
+        """The key's row, or None. A key of several fields is a tuple.
+
+        Of a key's open windows, it gives the first that has the key's latest row.
+        """
         return self.get_many([key])[0]
 
     def get_many(self, keys: Iterable[Any]) -> list[Row | None]:
-        batch = self.fold.keys.rows_to_batch(keys)
+        batch = self._view.keys.rows_to_batch(keys)
         results, found = self.lookup(batch.columns, batch.num_rows)
-        rows = self.fold.result.rows(results)
-        return [row if present else None for row, present in zip(rows, found, strict=True)]
+        rows = self.schema.rows(results.filter(found))
+        return [next(rows) if is_found else None for is_found in found]
 
     def table(self) -> pa.Table:
-        """Every key and its values, all as of one commit."""
+        """Every row, all as of one commit."""
         # It keeps all that it reads, so after a compaction it has only the new blocks to fetch.
-        whole = CommittedState(self._records, self.topology, self.name, self._declared, math.inf)
-        parts, self.fold = whole._consistently(whole._everything), whole.fold
-        return pa.Table.from_batches(parts, self.fold.result.arrow)
+        place = self._stored.records, self.topology, self.name
+        whole = CommittedState(*place, self._declared, math.inf, self._clock)
+        parts = whole._consistently(whole._everything)
+        self.refresh()
+        return pa.Table.from_batches(parts, whole.schema.arrow)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """`table` in little memory: each batch is of one commit, but not all of the same one."""
-        for hashes in self._consistently(lambda runs: hash_ranges(runs.blocks, _BATCH_BYTES)):
-            if len(batch := self._consistently(partial(self._results, hashes))):
+        for hashes in self._consistently(self._ranges):
+            if len(batch := self._consistently(partial(self._scan, hashes))):
                 yield batch
 
     def rows(self) -> list[Row]:
-        return [row for part in self.table().to_batches() for row in self.fold.result.rows(part)]
+        return [row for part in self.table().to_batches() for row in self.schema.rows(part)]
 
     def to_dict(self) -> dict[Any, Any]:
-        """Key to value. Where either has one field, it is bare and not a tuple."""
-        width = len(self.fold.keys.names)
-        return {hashable(_bare(row[:width])): _bare(row[width:]) for row in self.rows()}
+        """Key to value. Where either has one field, it is bare and not a tuple.
+
+        The key of an open window ends with its start and its end.
+        """
+        rows, width = self.rows(), self._view.identity
+        return {hashable(_bare(row[:width])): _bare(row[width:]) for row in rows}
 
     def lookup(self, keys: Sequence[pa.Array], rows: int) -> tuple[pa.RecordBatch, Mask]:
-        """The results for each of `rows` keys, and which of them have any."""
-        merged = self._consistently(lambda runs: look_up(runs, self._stored, keys, rows))
-        return merged.results(self._stored), merged.found
+        """A row for each of `rows` keys, and which of them were found."""
+        return self._consistently(lambda snapshot: self._view.lookup(snapshot, keys, rows))
 
-    def _consistently(self, read: Callable[[RunReader], Result]) -> Result:
+    def _describe(self, stored: StateDescription) -> None:
+        if stored.is_outside:
+            raise SpaceError(f"state {self.name!r} is kept outside the space; query it by DRPC")
+        described = self._declared or stored
+        if described.fold and stored.fold:
+            described = replace(described, fold=layout.in_stored_order(described.fold, stored.fold))
+        if not (described.fold or described.timed):
+            raise self._not_migrated()
+        self._described, self._view = replace(described, id=stored.id), view_of(described)
+        bucket = layout.blocks_bucket(self.topology, stored.id)
+        self._snapshot = Snapshot(BlockReader(self._stored.records, bucket, self._cache_bytes), {})
+
+    def _not_migrated(self) -> SpaceError:
+        return SpaceError(
+            f"state {self.name!r} is as an earlier release left it, and can be read once its "
+            "topology has run and committed a transaction"
+        )
+
+    def _consistently(self, read: Callable[[Snapshot], Result]) -> Result:
         """Read the last commit, and start again if a later one deletes a block meanwhile."""
         with self._lock:
             failure, failed_at = None, None
-            while (version := (self.refresh(), self._description)) != failed_at:
-                if version[0] != self._txid:
+            self.refresh()
+            while self._version != failed_at:
+                if self._version != self._read_at:
                     self._read_manifest()
-                    self._txid = version[0]
+                self._snapshot.now = round(self._clock() * 1e6)
                 try:
-                    return read(self._reader)
+                    return read(self._snapshot)
                 except BlockGoneError as error:
-                    failure, failed_at = error, version
+                    failure, failed_at = error, self._version
+                self.refresh()
         raise SpaceDamagedError(
             f"state {self.name!r} of {self.topology!r} is damaged: {failure}; restore the whole "
             "space from one backup"
         )
 
     def _read_manifest(self) -> None:
-        manifest = read_manifest(self._records, self._blocks.bucket, self._runs)
-        runs = [run for key, run in manifest.items() if key.part == VALUES]
-        kept = blocks_of(set(runs) - set(self._runs))
-        dropped = blocks_of(set(self._runs) - set(runs))
-        self._blocks.forget(block for name, block in dropped.items() if name not in kept)
-        self._runs, self._reader = runs, RunReader(self._blocks, stored_schema(self._stored), runs)
+        reader, parts = self._snapshot.reader, defaultdict[str, list[Run]](list)
+        before = {run for runs in self._snapshot.parts.values() for run in runs}
+        # First, since the commit that migrates a state writes its manifest too.
+        if not before and self._described.is_timed and self._stored.has_journal(self.name):
+            raise self._not_migrated()
+        manifest = read_manifest(self._stored.records, reader.bucket, before)
+        for key, run in manifest.items():
+            parts[key.part].append(run)
+        after = set(manifest.values())
+        kept, dropped = blocks_of(after - before), blocks_of(before - after)
+        reader.forget(block for name, block in dropped.items() if name not in kept)
+        self._snapshot, self._read_at = Snapshot(reader, dict(parts)), self._version
 
-    def _everything(self, runs: RunReader) -> list[pa.RecordBatch]:
+    def _ranges(self, snapshot: Snapshot) -> list[HashRange]:
+        return list(hash_ranges(self._view.blocks(snapshot), _BATCH_BYTES // self._view.growth))
+
+    def _scan(self, hashes: HashRange, snapshot: Snapshot) -> pa.RecordBatch:
+        return self._view.scan(snapshot, hashes)
+
+    def _everything(self, snapshot: Snapshot) -> list[pa.RecordBatch]:
         # The newest blocks are the first to be deleted, so they are the first to be fetched.
-        for block in sorted(runs.blocks, reverse=True):
-            self._blocks.read([block], stored_schema(self._stored), HashRange())
-        return [self._results(hashes, runs) for hashes in hash_ranges(runs.blocks, _BATCH_BYTES)]
-
-    def _results(self, hashes: HashRange, runs: RunReader) -> pa.RecordBatch:
-        fold, rows = self._stored, runs.scan(hashes)
-        return overflow.merge_each(fold, rows, by_key(rows, fold.keys.names)).results(fold)
+        for block in sorted(self._view.blocks(snapshot), reverse=True):
+            [index] = snapshot.reader.indexes([block])
+            snapshot.reader.read([block], index.schema, HashRange())
+        return [self._scan(hashes, snapshot) for hashes in self._ranges(snapshot)]
 
 
 def _bare(values: tuple[Any, ...]) -> Any:

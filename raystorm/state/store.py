@@ -24,8 +24,6 @@ from raystorm.space.state_layout import StateDescription
 from raystorm.state.blocks import Block, BlockWriter
 from raystorm.state.runs import Parts, Run
 
-_MANIFEST = "manifest/"
-
 
 class RunKey(NamedTuple):
     hashes: HashRange
@@ -33,7 +31,7 @@ class RunKey(NamedTuple):
     position: int
 
     def __str__(self) -> str:
-        return f"{_MANIFEST}{self.hashes}/{self.part}/{self.position:04}"
+        return f"{layout.MANIFEST}{self.hashes}/{self.part}/{self.position:04}"
 
     @classmethod
     def parse(cls, key: str) -> Self:
@@ -46,7 +44,7 @@ def read_manifest(
 ) -> dict[RunKey, Run]:
     """Every task's runs, in order. Those that are `known` are not parsed again."""
     parsed = {run.record: run for run in known}
-    found = records.scan(bucket, *layout.prefix_range(prefix + _MANIFEST))
+    found = records.scan(bucket, *layout.prefix_range(prefix + layout.MANIFEST))
     return {RunKey.parse(key): parsed.get(record) or Run.decode(record) for key, record in found}
 
 

@@ -7,25 +7,27 @@ Rows that are due at one time, and have a merge operator, get runs of their own 
 A long window then takes room for each of its keys, and not for each commit that touched one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from raystorm.data import batches
-from raystorm.data.keys import HashRange
+from raystorm.data.keys import Hashes, HashRange
 from raystorm.data.schema import Schema
 from raystorm.data.sorting import changes, ordering
+from raystorm.space import schemas
 from raystorm.state import blocks as sizes
+from raystorm.state import bloom
 from raystorm.state.blocks import (
     DUE,
     HASH,
     Block,
+    BlockReader,
     BlockWriter,
     between,
-    converted,
     hash_ranges,
     sorted_by,
 )
@@ -69,6 +71,26 @@ def in_chunks(*taken: Taken) -> Iterator[list[pa.RecordBatch]]:
         ranges = list(hash_ranges([*blocks, *map(_as_block, fresh)], CHUNK_BYTES))
     for hashes in ranges:
         yield [each.read(hashes) for each in taken]
+
+
+def rows_with(
+    reader: BlockReader, blocks: Sequence[Block], schema: Schema, hashes: Hashes
+) -> pa.RecordBatch:
+    """The rows that some sorted hashes have in a timeline's blocks, whenever they are due."""
+    bounds = Run(tuple(blocks)).bounds.reshape(-1, 2)
+    overlaps = hashes.searchsorted(bounds[:, 0]) < hashes.searchsorted(bounds[:, 1], "right")
+    blocks = list(compress(blocks, overlaps))
+    found, probes = [], bloom.probes(hashes)
+    for block, words in zip(blocks, reader.filters(blocks), strict=True):
+        sought = hashes[bloom.may_have(words, *probes) & (hashes >= block.low)]
+        if len(sought):
+            [index] = reader.indexes([block])
+            is_hit = sought.searchsorted(index.lows) < sought.searchsorted(index.highs, "right")
+            pages = np.flatnonzero(is_hit & (index.last_dues >= block.first_due)).tolist()
+            rows, _ = reader.pages([(block, index, pages)], schema)
+            rows = rows.filter(np.isin(rows[HASH].to_numpy(), sought))
+            found.append(between(rows, DUE, block.first_due, block.last_due))
+    return schema.concat(found)
 
 
 class Timeline:
@@ -115,7 +137,7 @@ class Timeline:
 
     def add(self, rows: pa.RecordBatch) -> None:
         if len(rows):
-            self._fresh.append(_by_due(converted(rows, self.schema.arrow)))
+            self._fresh.append(_by_due(schemas.project(rows, self.schema.arrow)))
             self._fresh_bytes += self._fresh[-1].nbytes
             if self._fresh_bytes > _FRESH_BYTES:
                 self._write_fresh()

@@ -32,7 +32,7 @@ from raystorm.testing.stand_ins import Capture, Feed
 from raystorm.testing.world import Escape, Faults, World
 from raystorm.topology.graph import COORDINATOR, Buildable, TaskId, stream_label
 from raystorm.topology.naming import look_up
-from raystorm.topology.resuming import resumed
+from raystorm.topology.resuming import convert_letters, resumed
 
 # Virtual time that a spout which is not fed by the test takes to produce a row.
 _ROW_S = 1e-5
@@ -78,6 +78,7 @@ class Simulation:
             start_time = math.ceil(time.time() / 60) * 60.0
         graph = dataclasses.replace(graph, is_durable=space is not None, started_at=start_time)
         graph = resumed(graph)
+        convert_letters(graph)
         self._schemas = {
             stream_label(component.name, stream): schema
             for component in graph.components.values()
@@ -185,8 +186,8 @@ class Simulation:
         return list(look_up(self._captures, sink, "captured sink").log.rows)
 
     def state(self, state: Any) -> CommittedState:
-        """A persistent aggregate, given as itself or by name, as of its latest commit."""
-        return self._world.graph.committed_state(state)
+        """An aggregate, a window or a keyed function, or its name, as of the latest commit."""
+        return self._world.graph.committed_state(state, self._world.hosts[COORDINATOR].wall_time)
 
     def call(self, function: str, /, *arguments: Any, **named: Any) -> list[Row]:
         """Call a DRPC function, and return the rows of its answer."""

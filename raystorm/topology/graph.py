@@ -1,14 +1,14 @@
 """The frozen graph that the engine runs. Both builders, plain and Trident, produce one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from raystorm.data.folds import Fold
 from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
 from raystorm.space.positions import StoredPositions
 from raystorm.space.space import Space
+from raystorm.space.state_layout import StateDescription
 from raystorm.state.committed import CommittedState
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.groupings import Fields, Grouping
@@ -97,8 +97,8 @@ class Graph:
     #: Whether it runs in transactions. If so, the coordinator has code too.
     is_transactional: bool = False
     functions: Mapping[str, Function] = field(default_factory=dict)
-    #: How the driver reads each persistent aggregate.
-    states: Mapping[str, Fold] = field(default_factory=dict, repr=False)
+    #: How the driver reads each state.
+    states: Mapping[str, StateDescription] = field(default_factory=dict, repr=False)
     #: Plans it again for other numbers of tasks, where its shape depends on them.
     replan: "Replan | None" = field(default=None, repr=False)
     #: Whether it names no parallelism, and only its speed depends on that.
@@ -170,10 +170,11 @@ class Graph:
     def letter_space(self) -> Space:
         return self.separate_letter_space or self.space
 
-    def committed_state(self, state: Any) -> CommittedState:
-        name = getattr(state, "name", state)
-        fold = look_up(self.states, name, "persistent aggregate")
-        return CommittedState(self.space.records, self.name, name, fold)
+    def committed_state(self, state: Any, clock: Callable[[], float]) -> CommittedState:
+        """`state` is its name, its handle, or the results of a window or a keyed function."""
+        name = getattr(state, "name", None) or getattr(state, "label", state)
+        declared = look_up(self.states, name, "state")
+        return CommittedState(self.space.records, self.name, name, declared, clock=clock)
 
     @property
     def stored_positions(self) -> StoredPositions:

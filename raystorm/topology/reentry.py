@@ -25,8 +25,11 @@ class Reentry(Source):
 
     def use_space(self, space: Space) -> None:
         self.space = space
-        if not self._is_lazy or self.stream_name in space.streams():
-            space.stream(self.stream_name, dead_letters.with_notes(self.emits))
+        if self.stream_name not in space.streams():
+            if not self._is_lazy:
+                space.stream(self.stream_name, dead_letters.with_notes(self.emits))
+        else:
+            dead_letters.check_convertible(space, self.stream_name, self.emits)
 
     @cached_property
     def stream(self) -> Stream:

@@ -45,6 +45,14 @@ def afresh(graph: Graph) -> Graph:
     return graph
 
 
+def convert_letters(graph: Graph) -> None:
+    """Give stored dead letters the fields that their steps now have. Hold the topology's lock."""
+    space = graph.letter_space
+    for source in reentries(graph):
+        if space.exists() and source.stream_name in space.streams():
+            dead_letters.convert(space, source.stream_name, source.emits)
+
+
 def has_letters(graph: Graph) -> bool:
     space = graph.letter_space
     return space.exists() and bool(dead_letters.streams_of(space, graph.name))

@@ -270,18 +270,22 @@ class Stream(Output):
 
     def state_query(
         self,
-        state: "StateHandle | Lookup",
+        state: "StateHandle | Stream | Lookup",
         *keys: str | Expr,
         function: Callable[[Any, Any], Any] | None = None,
         emits: SchemaLike = None,
     ) -> "Stream":
         """Add what a state holds for these key fields, or nulls.
 
+        The results of a window or of `process` stand for its state. A window gives the values of
+        the key's current window, or those of no rows. A keyed function gives the key's `value`.
+
         A state of your own is read by `function(state, row)`, which emits as in `each`. It is
         called on the shard that has the key or, with no key given, on every shard.
         """
-        if isinstance(state, StateHandle) and state.new_values.topology is self.topology:
-            held: logical.NodeId | Lookup = state.new_values.id
+        owner = state.new_values if isinstance(state, StateHandle) else state
+        if isinstance(owner, Stream) and owner.topology is self.topology:
+            held: logical.NodeId | Lookup = owner.id
         elif isinstance(state, Lookup):
             held = state
         else:
@@ -386,6 +390,7 @@ class GroupedStream:
         name: str,
         /,
         *,
+        expire_s: Seconds | None = None,
         backing: BackingMap | None = None,
         kind: Kind | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
@@ -399,6 +404,7 @@ class GroupedStream:
 
         It lives in the space, behind a cache of `cache_bytes` for each task that reads it. Given a
         `backing` map or a `kind`, it lives there, by Storm's rules, behind `cache_keys` entries.
+        With `expire_s`, a key is forgotten that long, by the clock, after its last row was read.
         """
         options = PersistKeywords(exactly_once=exactly_once, transient=transient)
         if parallelism is not None:
@@ -406,7 +412,7 @@ class GroupedStream:
         node = logical.PersistAggregate(
             name, self.keys, Aggregators((), named), backing, kind, cache_bytes, cache_keys, options
         )
-        return StateHandle(self.stream._then(node))
+        return StateHandle(self.stream._then(replace(node, expire_s=expire_s)))
 
 
 @dataclass(frozen=True)

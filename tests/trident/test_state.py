@@ -218,9 +218,10 @@ def test_an_unfinished_commit_is_unseen_undone_and_fenced(tmp_path):
     log.begin_attempt(log.states(), ["numbers"])
     zombie = TransactionalStore(space.records, "t", "state", HashRange(), log.fence, 1000)
     zombie.begin(2)
-    unseen = Aggregates(zombie.writer, state.fold, zombie.load(zombie.manifest()))
+    fold = log.states()["state"].fold
+    unseen = Aggregates(zombie.writer, fold, zombie.load(zombie.manifest()))
     committed = space.records.sizes(zombie.writer.bucket)
-    unseen.add(partial := state.fold.partial.rows_to_batch([(1, 100), (99, 100)]))
+    unseen.add(partial := fold.partial.rows_to_batch([(1, 100), (99, 100)]))
     zombie.save(unseen.parts)
     assert state.get_many([1, 99]) == [(1, 1), None]
     assert space.records.sizes(zombie.writer.bucket) != committed

@@ -21,7 +21,13 @@ from raystorm.data.keys import Hashes
 from raystorm.data.sorting import distinct, ordering
 from raystorm.operators.persist import Work
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import (
+from raystorm.operators.windows.kinds import Interval
+from raystorm.operators.windows.summaries import IS_RIGHT, Pairs
+from raystorm.operators.windows.timed import Part, Shape, Timed
+from raystorm.operators.windows.times import Micros
+from raystorm.space import schemas
+from raystorm.state.blocks import DUE, HASH, BlockWriter, sorted_by
+from raystorm.state.entries import (
     HASH_AND_DUE,
     TIME,
     by_key,
@@ -30,11 +36,6 @@ from raystorm.operators.windows.entries import (
     numbers,
     with_columns,
 )
-from raystorm.operators.windows.kinds import Interval
-from raystorm.operators.windows.summaries import IS_RIGHT, Pairs
-from raystorm.operators.windows.timed import Part, Timed
-from raystorm.operators.windows.times import Micros
-from raystorm.state.blocks import DUE, HASH, BlockWriter, converted, sorted_by
 from raystorm.state.runs import Parts, Runs
 from raystorm.state.timeline import Timeline, in_chunks
 
@@ -52,6 +53,9 @@ class IntervalJoin(Timed):
 
     def _layout(self) -> str:
         return f"a join within {self.interval}"
+
+    def _shape(self) -> Shape:
+        return "interval", numbers(), ()
 
     def _mount(self, writer: BlockWriter, saved: Parts) -> list[Part]:
         entry = combined(self.keys, self.summary.payload, numbers(TIME), HASH_AND_DUE)
@@ -108,7 +112,7 @@ class IntervalJoin(Timed):
         is_right = _is_right(fresh)
         lefts = self._stored_partners(self._lefts, fresh, is_right)
         rights = self._stored_partners(self._rights, fresh, ~is_right)
-        entries = batches.concat([lefts, rights, converted(fresh, lefts.schema)])
+        entries = batches.concat([lefts, rights, schemas.project(fresh, lefts.schema)])
         keys, times = by_key(entries, self.keys.names), entries[TIME].to_numpy()
         is_right, is_fresh = _is_right(entries), np.arange(len(entries)) >= len(lefts) + len(rights)
         seeks, matched = ~is_right & self.summary.joinable(entries), np.zeros(len(entries), bool)
@@ -134,7 +138,9 @@ class IntervalJoin(Timed):
         if not len(unmatched):
             return unmatched
         latest = self._latest.reader.get(_hashes(unmatched, np.ones(len(unmatched), bool)))
-        entries = batches.concat([converted(b, latest.schema) for b in (unmatched, fresh, latest)])
+        entries = batches.concat(
+            [schemas.project(b, latest.schema) for b in (unmatched, fresh, latest)]
+        )
         keys, is_right = by_key(entries, self.keys.names), _is_right(entries)
         seeks, matched = ~is_right & self.summary.joinable(entries), np.zeros(len(entries), bool)
         if seeks.any() and is_right.any():

@@ -13,10 +13,10 @@ from raystorm.data.sorting import distinct
 from raystorm.engine.transactions.protocol import LATEST
 from raystorm.operators.persist import Work
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import HASH_AND_DUE, TIME, combined, numbers, with_columns
 from raystorm.operators.windows.timed import Part, Timed
 from raystorm.operators.windows.times import Micros
 from raystorm.state.blocks import DUE, HASH, BlockWriter, sorted_by
+from raystorm.state.entries import HASH_AND_DUE, TIME, combined, numbers, with_columns
 from raystorm.state.runs import EFFECT, EFFECTS, Parts, Runs
 from raystorm.state.timeline import NOTHING_DUE, Timeline, in_chunks
 

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from raystorm.data import batches
 from raystorm.data.codecs import Codec
-from raystorm.data.declarations import codec_for
 from raystorm.data.schema import Schema
 from raystorm.engine.messages import Message
 from raystorm.engine.operator import Input
@@ -19,14 +18,14 @@ from raystorm.errors import EmitError
 from raystorm.operators.base import StepContext
 from raystorm.operators.calling import Rows, StepPolicy
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import TIME, by_key, samples, with_columns
 from raystorm.operators.windows.keyed import Keyed
 from raystorm.operators.windows.keyed_calls import KeyedCalls, KeyedFunction, KeyState
+from raystorm.operators.windows.timed import Shape
+from raystorm.space.state_layout import VALUE
 from raystorm.state.blocks import DUE, HASH
+from raystorm.state.entries import TIME, by_key, kept_by_function, samples, with_columns
 from raystorm.topology.settings import Options
 
-_VALUE, _TIMERS, _EXPIRY = "__value", "__timers", "__expiry"
-_TIMER_MAP = codec_for(dict[str, int])
 # Between these, the task answers its messages.
 _ROWS_AT_A_TIME = 8192
 
@@ -40,6 +39,7 @@ class Process(Keyed):
     value: Codec
     #: How long a key's value outlives its last row.
     expire: int | None
+    _outlasts_the_end = True
 
     def describe(self) -> str:
         return "keyed function"
@@ -64,7 +64,10 @@ class Process(Keyed):
         return f"a keyed function that keeps {self.value.label}"
 
     def _stored_columns(self) -> Schema:
-        return Schema({_VALUE: self.value, _TIMERS: _TIMER_MAP, _EXPIRY: codec_for(int)})
+        return kept_by_function(self.value)
+
+    def _shape(self) -> Shape:
+        return "function", Schema({VALUE: self.value}), ()
 
     def _process(
         self, scope: Scope, stored: pa.RecordBatch, fresh: pa.RecordBatch, watermark: int

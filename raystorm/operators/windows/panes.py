@@ -13,7 +13,9 @@ from raystorm.data.schema import Schema
 from raystorm.engine.transactions.protocol import EARLIEST, LATEST
 from raystorm.operators.base import Step, StepContext
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import (
+from raystorm.operators.windows.kinds import Session, Sliding
+from raystorm.operators.windows.times import TimeField
+from raystorm.state.entries import (
     LAST,
     TIME,
     by_key,
@@ -25,8 +27,6 @@ from raystorm.operators.windows.entries import (
     subdivided,
     with_columns,
 )
-from raystorm.operators.windows.kinds import Session, Sliding
-from raystorm.operators.windows.times import TimeField
 
 # After a batch that did not shrink by half, this many times its rows pass without being combined.
 _RESPITE = 8

@@ -14,11 +14,11 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.groups import Groups
 from raystorm.engine.transactions.protocol import LATEST
-from raystorm.operators.windows.entries import least, subdivided, with_columns
 from raystorm.operators.windows.summaries import Summary
+from raystorm.state.entries import FIRST, STOP, least, subdivided, with_columns
 
-#: The number of the entry's key, of its first window, and of the one after its last.
-OWNER, FIRST, STOP = "__owner", "__first", "__stop"
+#: The number of the entry's key.
+OWNER = "__owner"
 _SHORT_RUN = 8
 _MAX_COPIES = 1 << 20
 

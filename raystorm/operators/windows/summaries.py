@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raystorm.data import batches
 from raystorm.data.batches import Indices, Mask
-from raystorm.data.folds import Fold
+from raystorm.data.folds import Fold, Measure
 from raystorm.data.groups import Groups, is_joinable
 from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema
@@ -19,8 +19,8 @@ from raystorm.operators.aggregators import Aggregator, Reducer
 from raystorm.operators.base import StepContext
 from raystorm.operators.reshape import How
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import TIME, combined, numbers, samples, with_columns
 from raystorm.space import schemas
+from raystorm.state.entries import TIME, combined, numbers, samples, with_columns
 
 IS_RIGHT = "__right"
 _GROUP = "__group"
@@ -33,8 +33,15 @@ class Summary:
     #: Whether several entries of a window can be made into one.
     condenses = False
 
+    #: The aggregators whose partial results it keeps.
+    measures: Mapping[str, Measure] = {}
+
+    @property
+    def rows(self) -> Schema | None:
+        """The fields of the rows that it keeps, if it keeps any."""
+        return None if self.condenses else self.payload
+
     def describe(self) -> str:
-        """Changes whenever stored entries would be misread."""
         return f"rows {self.payload}"
 
     def open(self, context: StepContext, keys: Schema) -> None:
@@ -62,7 +69,7 @@ class Partials(Summary):
     def __init__(self, fold: Fold, *, is_combined: bool) -> None:
         self._fold = Fold(Schema({}), fold.measures)
         self._is_combined = is_combined
-        self.payload = self._fold.partial
+        self.payload, self.measures = self._fold.partial, fold.measures
 
     def describe(self) -> str:
         parts = self._fold.parts.items()
@@ -126,6 +133,10 @@ class Pairs(Summary):
     def __post_init__(self) -> None:
         self._fields = nullable(combined(self.left, self.right))
         self.payload = combined(self._fields, Schema.of({IS_RIGHT: bool}))
+
+    @property
+    def rows(self) -> Schema:
+        return combined(self.left, self.right)
 
     def open(self, context: StepContext, keys: Schema) -> None:
         self._keys = keys.names

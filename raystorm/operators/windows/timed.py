@@ -7,11 +7,13 @@ saves what is left. Results are made a chunk at a time, and only while the next 
 import copy
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from raystorm.data import batches
+from raystorm.data.folds import Fold
 from raystorm.data.keys import key_hashes
 from raystorm.data.schema import Schema
 from raystorm.engine.messages import Message
@@ -30,12 +32,12 @@ from raystorm.operators.base import Gathering, StepContext
 from raystorm.operators.persist import Committing, Work
 from raystorm.operators.scopes import Scope
 from raystorm.operators.stores import open_store
-from raystorm.operators.windows.entries import TIME, with_columns
 from raystorm.operators.windows.summaries import Summary
 from raystorm.operators.windows.times import TimeField
 from raystorm.space.records import Change
-from raystorm.space.state_layout import StateDescription
+from raystorm.space.state_layout import StateDescription, TimedKind, TimedLayout
 from raystorm.state.blocks import DEFAULT_CACHE_BYTES, HASH, BlockWriter
+from raystorm.state.entries import TIME, with_columns
 from raystorm.state.runs import Parts, Run, Runs
 from raystorm.state.store import TransactionalStore
 from raystorm.state.timeline import NOTHING_DUE, Timeline
@@ -46,6 +48,8 @@ _PIECE_BYTES = 2 << 20
 
 Results = Iterator[pa.RecordBatch]
 Part = Timeline | Runs
+#: The `kind`, `fields` and `lengths` of a `TimedLayout`.
+Shape = tuple[TimedKind, Schema, tuple[int, ...]]
 
 
 @dataclass(kw_only=True)
@@ -63,11 +67,16 @@ class Timed(Committing, Gathering):
     cache_bytes: int = DEFAULT_CACHE_BYTES
     #: Set if it closes stretches of event time, which no row may then reach.
     span: Span | None = None
+    #: Whether anything is of use once the input has ended for good.
+    _outlasts_the_end: ClassVar[bool] = False
 
     def description(self) -> StateDescription:
         clock = "event time" if self.times else "processing time"
         layout = f"{self._layout()} in {clock}, by {self.keys}, of {self.summary.describe()}"
-        return StateDescription(None, layout, is_shelved=True)
+        kind, fields, lengths = self._shape()
+        fold, rows = Fold(self.keys, self.summary.measures), self.summary.rows
+        timed = TimedLayout(kind, f"{self.describe()} in {clock}", fold, rows, fields, lengths)
+        return StateDescription(None, layout, is_timed=True, timed=timed)
 
     def reads(self, port: int, wanted: Set[str], given: Schema) -> Set[str]:
         return set(given.names)
@@ -86,6 +95,9 @@ class Timed(Committing, Gathering):
     # What each kind of step fills in
 
     def _layout(self) -> str:
+        raise NotImplementedError
+
+    def _shape(self) -> Shape:
         raise NotImplementedError
 
     def _mount(self, writer: BlockWriter, saved: Parts) -> list[Part]:
@@ -122,6 +134,9 @@ class Timed(Committing, Gathering):
         yield from self._marked(self._advance(scope, self._watermark(snapshot)), final=True)
         if self.sources <= snapshot.ended and (has_rows or not self.sources <= before.ended):
             yield from self._marked(self._close(scope), final=True)
+            if not self._outlasts_the_end:
+                # Only erased rows are left. With no runs, it is plain that any code may follow.
+                self._parts = self._mount(store.writer, {})
         for part in self._parts:
             yield from part.compact()
         saved: dict[str, list[Run]] = {k: v for part in self._parts for k, v in part.parts.items()}

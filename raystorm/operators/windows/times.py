@@ -84,12 +84,6 @@ def bounds_codec(time: pa.DataType | None, *lengths: int) -> Codec:
     return codec_for(pa.field("bound", pa.timestamp("us", zone), nullable=False))
 
 
-def from_micros(micros: Micros, kind: pa.DataType) -> pa.Array:
-    if _types.is_timestamp(kind):
-        return pa.array(micros).view(kind)
-    return pa.array(micros // MICROSECONDS if _types.is_integer(kind) else micros / MICROSECONDS)
-
-
 def _is_number(kind: pa.DataType) -> bool:
     return bool(_types.is_integer(kind) or _types.is_floating(kind) or _types.is_decimal(kind))
 

@@ -15,24 +15,26 @@ from raystorm.data.sorting import changes, distinct
 from raystorm.engine.transactions.protocol import EARLIEST, LATEST
 from raystorm.operators.persist import Work
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.entries import (
+from raystorm.operators.windows.keyed import Keyed
+from raystorm.operators.windows.kinds import Counted, Session, Sliding
+from raystorm.operators.windows.spreading import OWNER, condensed, spread
+from raystorm.operators.windows.timed import Part, Results, Shape, Timed
+from raystorm.operators.windows.times import Micros
+from raystorm.state.blocks import DUE, HASH, HASHES, BlockWriter
+from raystorm.state.entries import (
+    FIRST,
     LAST,
+    STOP,
     TIME,
     by_key,
     combined,
+    from_micros,
     greatest,
-    numbered,
     numbers,
-    ordering_within,
     samples,
+    sessions_of,
     with_columns,
 )
-from raystorm.operators.windows.keyed import Keyed
-from raystorm.operators.windows.kinds import Counted, Session, Sliding
-from raystorm.operators.windows.spreading import FIRST, OWNER, STOP, condensed, spread
-from raystorm.operators.windows.timed import Part, Results, Timed
-from raystorm.operators.windows.times import Micros, from_micros
-from raystorm.state.blocks import DUE, HASH, HASHES, BlockWriter
 from raystorm.state.runs import EFFECT, EFFECTS, Parts, Runs
 from raystorm.state.timeline import Timeline, in_chunks
 
@@ -48,6 +50,10 @@ class _Windows(Timed):
 
     def describe(self) -> str:
         return self._layout()
+
+    @property
+    def _bound_fields(self) -> Schema:
+        return Schema.of(pa.schema([(name, self.bounds, False) for name in ("start", "end")]))
 
     def _report(
         self,
@@ -88,6 +94,9 @@ class SlidingWindows(_Windows):
     """Window n starts at n slides. An entry waits for the end of the first of its windows."""
 
     window: Sliding
+
+    def _shape(self) -> Shape:
+        return "sliding", self._bound_fields, (self.window.length, self.window.slide)
 
     def _layout(self) -> str:
         return str(self.window)
@@ -141,6 +150,9 @@ class Sessions(_Windows, Keyed):
 
     window: Session
 
+    def _shape(self) -> Shape:
+        return "session", self._bound_fields, (self.window.gap,)
+
     def _layout(self) -> str:
         return str(self.window)
 
@@ -158,7 +170,7 @@ class Sessions(_Windows, Keyed):
         self, scope: Scope, stored: pa.RecordBatch, fresh: pa.RecordBatch, watermark: int
     ) -> _Kept:
         entries = batches.concat([stored, fresh])
-        sessions, starts, ends = self._sessions_of(entries)
+        sessions, starts, ends = sessions_of(entries, self.keys.names, self.window.gap)
         yield from self._report_closed(scope, entries, sessions, starts, ends, watermark)
         is_open = ends > watermark
         kept, groups = _of_groups(entries, sessions, is_open)
@@ -184,18 +196,6 @@ class Sessions(_Windows, Keyed):
                 scope, closed, groups, lambda rows: self._in_time(*(each[rows] for each in spans))
             )
 
-    def _sessions_of(self, entries: pa.RecordBatch) -> tuple[Groups, Micros, Micros]:
-        """Each entry's session, and each session's start and end."""
-        keys = by_key(entries, self.keys.names)
-        firsts, lasts = entries[TIME].to_numpy(), entries[LAST].to_numpy()
-        # With a key's starts and ends sorted apart, a gap lies where the two do not interleave.
-        order = ordering_within(keys, firsts)
-        starts = firsts[order]
-        ends = lasts[ordering_within(keys, lasts)] + self.window.gap
-        opens = changes(keys.ids[order])
-        opens[1:] |= starts[1:] >= ends[:-1]
-        return numbered(order, opens), starts[opens], ends[np.roll(opens, -1)]
-
 
 @dataclass(kw_only=True)
 class RowSessions(Sessions):
@@ -217,7 +217,7 @@ class RowSessions(Sessions):
         self, scope: Scope, stored: pa.RecordBatch, fresh: pa.RecordBatch, watermark: int
     ) -> _Kept:
         spans = batches.concat([stored, fresh.select(stored.schema.names)])
-        sessions, starts, ends = self._sessions_of(spans)
+        sessions, starts, ends = sessions_of(spans, self.keys.names, self.window.gap)
         is_open, stored_ids = ends > watermark, sessions.ids[: len(stored)]
         closing = distinct(stored[HASH].to_numpy()[~is_open[stored_ids]])
         earlier = self._rows.reader.get(closing).drop_columns([EFFECT])
@@ -244,6 +244,9 @@ class CountedWindows(_Windows, Keyed):
 
     window: Counted
     _closes_every_key = True
+
+    def _shape(self) -> Shape:
+        return "counted", self._bound_fields, (self.window.length, self.window.slide)
 
     def _layout(self) -> str:
         return str(self.window)

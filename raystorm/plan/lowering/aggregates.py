@@ -4,8 +4,9 @@ from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
 from raystorm.operators.aggregate import AggregateRows, Combine, Complete
 from raystorm.operators.base import Step
-from raystorm.operators.persist import PersistPartials, PersistRows
+from raystorm.operators.persist import KeptAggregate, PersistPartials, PersistRows
 from raystorm.operators.reshape import FirstN
+from raystorm.operators.windows.kinds import duration
 from raystorm.plan import logical
 from raystorm.plan.lowering import schemas, states
 from raystorm.plan.lowering.flow import Flow
@@ -39,7 +40,10 @@ def persist_aggregate(node: logical.PersistAggregate, flow: Flow) -> Flow:
             map_state = MapState(node.backing or SpaceMap(), kind, node.cache_keys)
         states.check_guarantee(flow, kind, exactly_once=options.get("exactly_once", True))
         flow, fold, reducers = fold_of(flow, node.keys, node.aggregators)
-        step: Step
+        expire = None if node.expire_s is None else duration("expire_s", node.expire_s)
+        if expire and map_state:
+            raise DefinitionError("expire_s is for state in the space, not in a backing map")
+        step: KeptAggregate
         if reducers:
             step = PersistRows(
                 fold=fold, map_state=map_state, cache_bytes=cache_bytes, reducers=reducers
@@ -47,6 +51,7 @@ def persist_aggregate(node: logical.PersistAggregate, flow: Flow) -> Flow:
         else:
             flow = flow.then("combine", Combine(fold), fold.partial, keeps_keys=True)
             step = PersistPartials(fold=fold, map_state=map_state, cache_bytes=cache_bytes)
+        step.expire = expire
         return states.keep(flow, node.name, step, node.keys, fold.result, options)
 
 

@@ -11,12 +11,13 @@ from raystorm.operators.base import Step
 from raystorm.operators.persist import KeptAggregate, PartitionPersist
 from raystorm.operators.query import (
     BatchStateFunction,
-    QueryAggregate,
+    QueryKept,
     QueryLookup,
     QueryState,
     StateFunction,
 )
 from raystorm.operators.source import Read
+from raystorm.operators.windows.timed import Timed
 from raystorm.plan import logical
 from raystorm.plan.logical import PersistKeywords
 from raystorm.plan.lowering import schemas
@@ -24,6 +25,7 @@ from raystorm.plan.lowering.flow import Flow
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
 from raystorm.state.maps import Kind, check_kind
+from raystorm.state.views import AggregateView, RowsView, view_of
 from raystorm.topology import checks
 from raystorm.topology.annotations import annotated_rows
 from raystorm.topology.functions import declaration_of, default_name, is_async_callable
@@ -122,16 +124,24 @@ def query(node: logical.Query, flow: Flow, state: Flow) -> Flow:
                 given = flow.nodes[state.node.inputs[0]].schema
                 _check_key(flow, keys, given.select(owner.keys), name)
             return _query_own(node, flow, name)
-        assert isinstance(owner, KeptAggregate)
+        if not isinstance(owner, KeptAggregate | Timed):
+            raise DefinitionError(f"{name!r} is not a state, a window or a keyed function")
         if node.function is not None:
-            raise DefinitionError(f"{name!r} is an aggregate, and needs no function to read it")
-        _check_key(flow, keys, owner.fold.keys, name)
-        schema = schemas.extended(flow.node.schema, nullable(owner.fold.values))
-    if owner.map_state is None:
-        step = QueryAggregate(keys, name, owner.fold, owner.cache_bytes)
+            raise DefinitionError(f"{name!r} is kept by raystorm, and needs no function to read it")
+        described = owner.description()
+        view = AggregateView(owner.fold) if isinstance(owner, KeptAggregate) else view_of(described)
+        if isinstance(view, RowsView):
+            raise DefinitionError(
+                f"{name!r} keeps rows, and has no result until it closes. A window can be queried "
+                "if it has only built-in aggregators and combiners"
+            )
+        _check_key(flow, keys, view.keys, name)
+        schema = schemas.extended(flow.node.schema, view.answers)
+    if not described.is_outside:
+        step = QueryKept(keys, name, described, view.keys, view.answers, owner.cache_bytes)
         return flow.then("query", step, schema, keeps_keys=True)
     moved = flow.repartition(Fields(keys) if keys else Global())
-    step = QueryAggregate(keys, name, owner.fold, None)
+    step = QueryKept(keys, name, described, view.keys, view.answers, None)
     return moved.then("query", step, schema, keeps_keys=True, beside=name)
 
 

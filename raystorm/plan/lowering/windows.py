@@ -15,7 +15,6 @@ from raystorm.operators.apply import Apply
 from raystorm.operators.base import Gathering
 from raystorm.operators.reshape import Project, Repartition
 from raystorm.operators.source import Read
-from raystorm.operators.windows.entries import combined, numbers
 from raystorm.operators.windows.interval_join import IntervalJoin
 from raystorm.operators.windows.keyed_calls import KeyedFunction, PlainKeyedFunction
 from raystorm.operators.windows.keyed_functions import Process
@@ -44,6 +43,7 @@ from raystorm.plan.logical import TimedKeywords
 from raystorm.plan.lowering import rows, schemas, states
 from raystorm.plan.lowering.flow import Flow
 from raystorm.plan.lowering.folds import fold_of
+from raystorm.state.entries import combined, numbers
 from raystorm.topology.annotations import annotated_rows
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.declaring import streams_of

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from raystorm.data.batches import Indices, Mask
+from raystorm.data.codecs import Codec
 from raystorm.data.groups import SLOTS_A_ROW, Groups, group_rows, number_slots, refine
 from raystorm.data.schema import Schema
 from raystorm.data.sorting import changes, ordering
@@ -14,6 +16,10 @@ from raystorm.state.blocks import DUE, HASHES
 
 #: The time of the entry's first row, and of its last.
 TIME, LAST = "__time", "__last"
+#: The number of the entry's first window, and of the one after its last.
+FIRST, STOP = "__first", "__stop"
+#: What a keyed function keeps for a key.
+KEPT_VALUE, TIMERS, EXPIRY = "__value", "__timers", "__expiry"
 
 
 def numbers(*names: str) -> Schema:
@@ -26,6 +32,10 @@ def combined(*schemas: Schema) -> Schema:
 
 #: The columns by which the block store finds an entry.
 HASH_AND_DUE = combined(HASHES, numbers(DUE))
+
+
+def kept_by_function(value: Codec) -> Schema:
+    return combined(Schema({KEPT_VALUE: value}), Schema.of({TIMERS: dict[str, int], EXPIRY: int}))
 
 
 def with_columns(batch: pa.RecordBatch, columns: dict[str, Any]) -> pa.RecordBatch:
@@ -67,6 +77,28 @@ def numbered(order: Indices, opens: Mask) -> Groups:
     ids = np.empty(len(order), np.intp)
     ids[order] = np.cumsum(opens) - 1
     return Groups(ids, int(opens.sum()), [])
+
+
+def sessions_of(
+    entries: pa.RecordBatch, keys: Sequence[str], gap: int
+) -> tuple[Groups, npt.NDArray[np.int64], npt.NDArray[np.int64]]:
+    """Each entry's session, and each session's start and end. There must be entries."""
+    owners = by_key(entries, keys)
+    firsts, lasts = entries[TIME].to_numpy(), entries[LAST].to_numpy()
+    # With a key's starts and ends sorted apart, a gap lies where the two do not interleave.
+    order = ordering_within(owners, firsts)
+    starts = firsts[order]
+    ends = lasts[ordering_within(owners, lasts)] + gap
+    opens = changes(owners.ids[order])
+    opens[1:] |= starts[1:] >= ends[:-1]
+    return numbered(order, opens), starts[opens], ends[np.roll(opens, -1)]
+
+
+def from_micros(micros: Indices, kind: pa.DataType) -> pa.Array:
+    """Times as a window's bounds of this type: timestamps, or seconds since the epoch."""
+    if pa.types.is_timestamp(kind):
+        return pa.array(micros).view(kind)
+    return pa.array(micros // 10**6 if pa.types.is_integer(kind) else micros / 10**6)
 
 
 def samples(groups: Groups) -> Indices:
