@@ -273,8 +273,11 @@ def _filled_queue(url: str, records: int) -> str:
 
 def from_rabbit(url: str, records: int) -> Report:
     topology = rs.Topology("reading")
-    messages = topology.spout(RabbitSpout(url, _filled_queue(url, records), prefetch=_PREFETCH))
-    with rs.run(topology, space="space", collect=messages, active=False) as running:
+    spout = RabbitSpout(url, _filled_queue(url, records), prefetch=_PREFETCH)
+    # This times the spout alone. A space would also store each collected row, which pika does not.
+    spout.consumes_input = False
+    messages = topology.spout(spout)
+    with rs.run(topology, collect=messages, active=False) as running:
         started, size, left = time.perf_counter(), 0, records
         running.activate()
         for batch in running.batches():
