@@ -14,7 +14,7 @@ from .mutants import MUTANTS
 SEEDS = range(300)
 #: Seeds that once found a fault. A change to the engine's messages gives a seed another meaning,
 #: so such a fault gets a test of its own too.
-REGRESSIONS = [904, 969, 18690, 19223, 22458]
+REGRESSIONS = [904, 969, 1695, 18690, 19223, 22458]
 
 DEATHS = "crash", "crash of another", "power cut", "superseded"
 NETWORK = "lost", "late", "repeated"

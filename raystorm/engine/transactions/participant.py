@@ -73,5 +73,7 @@ class Participant:
 
     def _start_attempt(self, attempt: int) -> None:
         self._attempt = attempt
-        self._held_bytes.clear()
-        self._finished.clear()
+        # Another task's rows for this attempt can arrive before the coordinator's `Begin`.
+        held_bytes, finished = self._held_bytes.items(), self._finished.items()
+        self._held_bytes = Counter({each: n for each, n in held_bytes if not self.is_stale(each)})
+        self._finished = Counter({phase: n for phase, n in finished if not self.is_stale(phase[0])})
