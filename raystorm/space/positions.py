@@ -1,7 +1,7 @@
 """Where a topology's sources stand. Plain topologies and Trident store this in the same way."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,17 @@ class PartitionRecords:
         """By partition, for those whose names start with `prefix`."""
         return self._scan(*layout.prefix_range(f"{source}/{prefix}")).get(source, {})
 
+    def at(self, source: str, partitions: Sequence[str]) -> dict[str, Any]:
+        """For those of these partitions that have a value."""
+        found = self.records.get(self.bucket, [f"{source}/{name}" for name in partitions])
+        return {name: json.loads(at) for name, at in zip(partitions, found, strict=True) if at}
+
+    def sources_besides(self, known: Collection[str]) -> set[str]:
+        """It reads only the keys between theirs, since a source may have very many partitions."""
+        ranges = sorted(layout.prefix_range(f"{source}/") for source in known)
+        starts, stops = ["", *(end for _, end in ranges)], [*(first for first, _ in ranges), None]
+        return {source for gap in zip(starts, stops, strict=True) for source in self._scan(*gap)}
+
     def puts(self, by_source: Mapping[str, Mapping[str, Any]]) -> list[Put]:
         return [
             Put(self.bucket, f"{source}/{partition}", json.dumps(value).encode())
@@ -34,9 +45,9 @@ class PartitionRecords:
             for partition, value in partitions.items()
         ]
 
-    def _scan(self, *bounds: str) -> dict[str, dict[str, Any]]:
+    def _scan(self, start: str = "", stop: str | None = None) -> dict[str, dict[str, Any]]:
         found: dict[str, dict[str, Any]] = {}
-        records = self.records.scan(self.bucket, *bounds)
+        records = self.records.scan(self.bucket, start, stop)
         # Parsed as one document, which is several times as fast as a call for each.
         values = json.loads(b"[%b]" % b",".join([record for _, record in records]))
         for (key, _), value in zip(records, values, strict=True):

@@ -72,8 +72,12 @@ class TopologyRecords:
     def committed_txid(self) -> int:
         return int(self.records.get(self.bucket, [layout.COMMITTED])[0] or 0)
 
-    def progress(self) -> Progress:
-        positions = self.positions.all()
+    def progress(self, wanted: Mapping[str, Sequence[str] | None] | None = None) -> Progress:
+        """`wanted` limits the positions to these sources' partitions. None stands for all."""
+        positions = self.positions.all() if wanted is None else {}
+        for name, only in (wanted or {}).items():
+            if at := self.positions.of(name) if only is None else self.positions.at(name, only):
+                positions[name] = at
         logged = self.logged()
         snapshots = [each.pop(_SNAPSHOT, None) for each in logged]
         return Progress(self.committed_txid(), positions, logged, snapshots)
@@ -129,7 +133,8 @@ class TopologyRecords:
                 raise SpaceError("\n".join([f"{what}: {outcome}.", *ways, discard]))
             elif name in states:
                 continued[name] = replace(states[name], id=stored.id)
-        for name in sorted(self.progress().begun().keys() - set(sources)):
+        begun = self.positions.sources_besides(sources) | self.progress({}).begun().keys()
+        for name in sorted(begun - set(sources)):
             raise SpaceError(
                 f"topology {self.topology!r} has stored positions for a source {name!r} that the "
                 f"code lacks.\nIf it was renamed, or its input would count again: {rename(name)}\n"
@@ -218,12 +223,12 @@ class LogWriter(TopologyRecords):
         self._location, self._run_id, self._restarts = space.location, run_id, restarts
 
     def begin_attempt(
-        self, states: Mapping[str, StateDescription], sources: Collection[str]
+        self, states: Mapping[str, StateDescription], sources: Mapping[str, Sequence[str] | None]
     ) -> tuple[int, Progress]:
         """Fence off every earlier attempt, and undo what they wrote but did not commit."""
         attempt = self._take_fence()
         # Only now, with no other writer left, is it safe to look.
-        progress, changes = self.progress(), list[Change]()
+        progress, changes = self.progress(sources), list[Change]()
         continued = self.continued(states, sources, self._location)
         # The code may lack a state only if that is empty.
         for name in self.states().keys() - continued.keys():

@@ -23,7 +23,12 @@ def resumed(graph: Graph) -> Graph:
         # Trident makes this check as it is built.
         stored.continued({}, graph.sources, graph.space.location, graph.stateful_bolts)
     _check_no_letter_is_stranded(graph)
-    begun = stored.progress().begun()
+    begun = stored.progress(
+        {
+            name: None if isinstance(source, TableSource) else graph.partitions[name]
+            for name, source in graph.sources.items()
+        }
+    ).begun()
     for name in graph.sources.keys() & begun.keys():
         if isinstance(source := graph.sources[name], Source):
             source.check_resumable(begun[name])

@@ -87,9 +87,9 @@ def test_a_commit_that_timed_out_cannot_land_later(monkeypatch):
 
 def test_a_superseded_coordinator_that_starts_late_leaves_the_fence_alone(tmp_path):
     first, second = (LogWriter(rs.Space(tmp_path), "t", "run", restarts) for restarts in (0, 1))
-    second.begin_attempt({}, [])
+    second.begin_attempt({}, {})
     with pytest.raises(GuardError):
-        first.begin_attempt({}, [])
+        first.begin_attempt({}, {})
     second.commit(1, {}, [])
     assert second.committed_txid() == 1
 

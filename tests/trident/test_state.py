@@ -215,7 +215,7 @@ def test_an_unfinished_commit_is_unseen_undone_and_fenced(tmp_path):
     assert run(app, tmp_path, [(1, 0)]) == {1: 1}
     space = rs.Space(tmp_path)
     log, state = LogWriter(space, "t", "an earlier run"), space.state("t", "state")
-    log.begin_attempt(log.states(), ["numbers"])
+    log.begin_attempt(log.states(), {"numbers": None})
     zombie = TransactionalStore(space.records, "t", "state", HashRange(), log.fence, 1000)
     zombie.begin(2)
     fold = log.states()["state"].fold
@@ -225,7 +225,7 @@ def test_an_unfinished_commit_is_unseen_undone_and_fenced(tmp_path):
     zombie.save(unseen.parts)
     assert state.get_many([1, 99]) == [(1, 1), None]
     assert space.records.sizes(zombie.writer.bucket) != committed
-    log.begin_attempt(log.states(), ["numbers"])
+    log.begin_attempt(log.states(), {"numbers": None})
     assert space.records.sizes(zombie.writer.bucket) == committed
     assert run(app, tmp_path, [(1, 0), (1, 1)]) == state.to_dict() == {1: 2}
     unseen.add(partial)
@@ -234,7 +234,7 @@ def test_an_unfinished_commit_is_unseen_undone_and_fenced(tmp_path):
     with pytest.raises(GuardError):
         log.commit(3, {}, [])
     with pytest.raises(GuardError, match="taken over"):
-        log.begin_attempt(log.states(), ["numbers"])
+        log.begin_attempt(log.states(), {"numbers": None})
 
 
 def inverse(row):

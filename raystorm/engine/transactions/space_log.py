@@ -64,7 +64,12 @@ class _SpaceLog:
         self._has_outside_state = any(state.is_outside for state in self._states.values())
 
     def begin_attempt(self) -> Recovered:
-        attempt, progress = self._writer.begin_attempt(self._states, self._code.roles.sources)
+        # A bounded source may have left out many partitions that it has finished.
+        sources = {
+            name: self._graph.partitions[name] if name in self._code.bounded else None
+            for name in self._code.roles.sources
+        }
+        attempt, progress = self._writer.begin_attempt(self._states, sources)
         assert self._writer.fence is not None
         logged = [
             self._replayable(ranges, snapshot)
