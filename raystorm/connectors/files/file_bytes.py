@@ -36,7 +36,7 @@ class InputFile:
             self._confirm(stream := undo.enter_context(self.storage.open_for_arrow(self.path)))
             undo.pop_all()
             return stream
-        raise MovedError
+        raise MovedError(self.path)
 
     def read_at(self, offset: int, size: int) -> bytes:
         """Nothing past the recorded size, so that the fingerprint covers all that was read."""
@@ -50,7 +50,7 @@ class InputFile:
             # Checked afterwards, since it can be truncated at any moment.
             self._confirm(stream)
             return data
-        raise MovedError
+        raise MovedError(self.path)
 
     def compression(self) -> str:
         if self.record.content:
@@ -66,7 +66,7 @@ class InputFile:
             is_same = sample.fingerprint.compression == known.compression
             is_same = is_same and sample.goes_on_from(known, record.size)
         if not is_same:
-            raise MovedError
+            raise MovedError(self.path)
 
 
 class Bytes(Protocol):

@@ -6,7 +6,6 @@ ends with `+` if the piece was followed and may still gain lines.
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import pyarrow as pa
 
@@ -21,13 +20,6 @@ from raystorm.topology.sources import Position, Reader
 _MOST_SEARCHES = 5
 
 
-class Opener(Protocol):
-    def file_of(self, record: FileRecord) -> InputFile: ...
-    def open(self, file: InputFile, piece: int, position: Position) -> Reader: ...
-    def grows(self, record: FileRecord) -> bool: ...
-    def refusal(self, path: str, problem: str) -> InputError: ...
-
-
 def split(position: Position) -> tuple[str, Position]:
     """The stamp, if there is one, and the position of the format's reader."""
     has_stamp = position and isinstance(position[0], str)
@@ -38,14 +30,13 @@ class FileReader(Reader):
     def __init__(
         self,
         tracker: Tracker,
-        opener: Opener,
         place: tuple[str, int],
         position: Position,
         *,
         follow: bool,
         on_complete: Callable[[], None],
     ) -> None:
-        self._tracker, self._opener, self._follow = tracker, opener, follow
+        self._tracker, self._format, self._follow = tracker, tracker.format, follow
         self._name, self._piece = place
         self._on_complete = on_complete
         self.position = position
@@ -73,7 +64,7 @@ class FileReader(Reader):
             except ChangedError:
                 assert record is not None
                 problem = "it was truncated or changed in a part that was already read"
-                raise self._opener.refusal(record.path, problem) from None
+                raise self._format.refusal(record.path, problem) from None
             # A follower is read again when a listing finds the file. An empty file had no lines.
             if until is None and (self._follow or record is None):
                 self.ended = record is None
@@ -88,7 +79,7 @@ class FileReader(Reader):
 
     def _read(self, record: FileRecord, max_rows: int, until: Position) -> pa.RecordBatch | None:
         stamp, position = split(self.position)
-        grows = self._opener.grows(record)
+        grows = self._format.grows(record)
         if until is None and stamp in (record.stamp, record.stamp + "+" * grows):
             is_last = self._piece in record.pieces[-1:]
             self._end(not grows or (stamp == record.stamp and not is_last), grows)
@@ -97,8 +88,8 @@ class FileReader(Reader):
             self._file.record, reader = record, self._reader
         else:
             self.close()
-            self._file = self._opener.file_of(record)
-            reader = self._reader = self._opener.open(self._file, self._piece, position)
+            self._file = self._format.file_of(record)
+            reader = self._reader = self._format.open(self._file, self._piece, position)
         batch = reader.read(max_rows, split(until)[1])
         self.position = reader.position
         if until is not None:

@@ -132,7 +132,6 @@ class FileSource(Source):
     def open(self, partition: str, position: Position) -> Reader:
         return FileReader(
             self._tracker,
-            _Format(self),
             place_of(partition),
             position,
             follow=self._follow,

@@ -1,8 +1,9 @@
 """What is remembered of a file's content, and the comparisons that find that content again."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedIOBase
 from typing import NamedTuple, Self
@@ -18,6 +19,10 @@ _STEP_DIGITS = 8
 _COMPARED_BYTES = 1 << 20
 #: A new file with fewer lines than this may be little more than a banner that every log has.
 _BANNER_LINES = 100
+_COLUMN_LINES = 500
+#: A date and its time are one number, so that the same time on another day is not a match.
+_NUMBER = re.compile(rb"\d+(?:[-/:.T]\d+| \d+:\d+)*")
+_WORD = re.compile(rb"[a-z\x80-\xff]+")
 
 _digest = xxhash.xxh3_64_hexdigest
 
@@ -108,20 +113,42 @@ class Sample(NamedTuple):
         with _opened(self.path, self.stat.inode, self.fingerprint.compression) as stream:
             return not _read(stream, size - 1, 1)
 
-    def shares_most_lines_with(self, old: "Sample") -> bool:
+    def resembles(self, old: "Sample") -> bool:
         """An edited file does, and the next log after a rotation does not."""
-        ours, theirs = self._telling_lines(), old._telling_lines()
-        return 2 * len(ours & theirs) > min(len(theirs), max(len(ours), _BANNER_LINES))
+        new_lines, old_lines = self._lines(), old._lines()
+        # The first line may be a header.
+        ours, theirs = _unique(new_lines[1:]), _unique(old_lines[1:])
+        if 2 * len(ours & theirs) > min(len(theirs), max(len(ours), _BANNER_LINES)):
+            return True
+        ours, theirs = _column_runs(new_lines), _column_runs(old_lines)
+        return 2 * len(ours & theirs) >= len(theirs) > 0
 
-    def _telling_lines(self) -> set[bytes]:
-        """From both ends, less the first, which may be a header, and any that repeat."""
+    def _lines(self) -> list[bytes]:
+        """From both ends. UTF-16 without its zero bytes is near enough to UTF-8."""
         compression = self.fingerprint.compression
         with _opened(self.path, self.stat.inode, compression) as stream:
             data = _read(stream, 0, _COMPARED_BYTES)
             if not compression:
                 last = max(len(data), self.stat.size - _COMPARED_BYTES)
                 data += _read(stream, last, _COMPARED_BYTES)
-        return {line for line, times in Counter(data.splitlines()[1:]).items() if times == 1}
+        return data.replace(b"\0", b"").splitlines()
+
+
+def _column_runs(lines: list[bytes]) -> set[Hashable]:
+    """The values that one column has in three lines in a row.
+
+    An edit of every line still leaves most columns as they were. The next log has the same messages
+    with other numbers, so a line's words count only if it has no numbers.
+    """
+    rows = [_NUMBER.findall(line) or _WORD.findall(line.lower()) for line in lines[:_COLUMN_LINES]]
+    threes = zip(rows, rows[1:], rows[2:], strict=False)
+    runs = (run for three in threes for run in zip(*three, strict=False))
+    return _unique(run for run in runs if len(set(run)) > 1)
+
+
+def _unique(items: Iterable[Hashable]) -> set[Hashable]:
+    """What repeats within a file is likely to be in any other file of its kind."""
+    return {item for item, times in Counter(items).items() if times == 1}
 
 
 @contextmanager
@@ -130,7 +157,7 @@ def _opened(path: str, inode: int, compression: str = "") -> Iterator[BufferedIO
         if os.fstat(stream.fileno()).st_ino == inode:
             yield decompressed(stream, compression)
             return
-    raise MovedError
+    raise MovedError(path)
 
 
 def _read(stream: BufferedIOBase, offset: int, size: int) -> bytes:

@@ -3,8 +3,8 @@
 1. A known file is the file that goes on from its fingerprint. If several do, it is the one with its
    inode, or else the one at its path. Only a file that has left its place is looked for elsewhere.
 2. Any other file in the source's paths is new.
-3. A new file at the path of a known one is in doubt if the known one is nowhere, or if they share
-   most of their lines. The exception is one that is nowhere, when all that was read of it is still
+3. A new file at the path of a known one is in doubt if the known one is nowhere, or if the two
+   resemble each other. The exception is one that is nowhere, when all that was read of it is still
    at its path: that is the same file.
 
 Names decide nothing here. `rotation` uses them only to say where else to look, and when to wait.
@@ -14,7 +14,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 from raystorm.connectors.files import hive, rotation
@@ -59,9 +59,10 @@ class Matching:
         #: Free files outside the paths that are read all the same, with the path they came from.
         self._homes: dict[str, str] = {}
         #: Logs that may have been rotated since they were last seen, as they were then.
-        self._turned: list[FileRecord] = []
+        self._maybe_rotated: list[FileRecord] = []
         self._examined: set[str] = set()
         self._others_in = cache(paths.others_in)
+        self._originals_of = partial(rotation.originals_of, named=paths.named)
 
     def match_objects(self, listed: Mapping[str, Stat | None]) -> None:
         """An object in S3 is known only by its path. None stands for one that is gone."""
@@ -69,7 +70,7 @@ class Matching:
         for path, stat in listed.items():
             old = self._catalog.by_path.get(path) or gone.get(path)
             if stat is None:
-                self.lose(self._catalog.by_path[path])
+                self._lose(self._catalog.by_path[path])
             elif old is None:
                 self._admit(Sample(path, stat))
             elif path not in self._policy.settled and (
@@ -86,15 +87,11 @@ class Matching:
         if self._free:
             self._examine_originals()
             self._lost |= {n: r for n, r in self._catalog.gone.items() if r.path in self._free}
-        self._look_beside(self._lost.values())
+        self._look_beside_lost()
         self._find_lost()
         self._find_empty()
         self._find_unseen_logs()
         self._admit_new()
-
-    def lose(self, record: FileRecord) -> None:
-        if record.gone_since is None:
-            self._put(record._replace(gone_since=self._now))
 
     def _examine(self, path: str, stat: Stat | None) -> None:
         self._examined.add(path)
@@ -103,13 +100,14 @@ class Matching:
         if record and sample and is_in_place and self._is_in(record, sample):
             self._claim(record, sample)
             # With at most a header, it fits whatever an unseen `copytruncate` has left there.
-            self._turned += [record] * _had_one_line(record, sample)
+            if _had_one_line(record, sample):
+                self._maybe_rotated.append(record)
             return
         if sample:
             self._free[path] = sample
         if record:
             self._lost[record.name] = record
-            self._turned.append(record)
+            self._maybe_rotated.append(record)
 
     def _examine_originals(self) -> None:
         """A file that seems new may be a known one that moved after its old path was looked at."""
@@ -120,9 +118,9 @@ class Matching:
             if is_unexamined and not ((stat := stat_at(path)) and known[path].has(stat)):
                 self._examine(path, stat)
 
-    def _look_beside(self, records: Iterable[FileRecord]) -> None:
+    def _look_beside_lost(self) -> None:
         oldest_ns: dict[str, int] = {}
-        for record in records:
+        for record in self._lost.values():
             folder = os.path.dirname(record.path)
             oldest_ns[folder] = min(record.mtime_ns, oldest_ns.get(folder, record.mtime_ns))
         for folder, since_ns in oldest_ns.items():
@@ -207,7 +205,7 @@ class Matching:
 
     def _find_unseen_logs(self) -> None:
         """Logs that were written and rotated out of the paths between two listings."""
-        for log in self._turned:
+        for log in self._maybe_rotated:
             home, now = log.home or log.path, self.changes.get(log.name)
             others = self._others_in(folder := os.path.dirname(home))
             forms = rotation.forms_of(home, others, like=now.path if now else home)
@@ -225,12 +223,12 @@ class Matching:
 
     def _admit_new(self) -> None:
         new = [s for p, s in self._free.items() if p in self._homes or self._paths.wants(p)]
+        for record in self._lost.values():
+            self._lose(record)
         known = {**self._catalog.by_name, **self.changes} if new else {}
         moved = [r for r in known.values() if r and r.left and r.gone_since is None]
         came_from = {r.left: r for r in sorted(moved, key=lambda record: record.ctime_ns)}
         last_at = {record.path: record for record in self._lost.values()}
-        for record in last_at.values():
-            self.lose(record)
         for sample in new:
             path, is_listed = sample.path, sample.path not in self._homes
             replaced = last_at.get(path) if sample.head and is_listed else None
@@ -259,7 +257,7 @@ class Matching:
         for path in originals:
             if (stat := stat_at(path)) is None:
                 if path in self._free:
-                    raise MovedError
+                    raise MovedError(path)
             elif stat.inode != sample.stat.inode and sample.is_start_of(Sample.at(path, stat)):
                 return True
         return False
@@ -279,12 +277,12 @@ class Matching:
         """Whether a file is new, given that the one that was at its path lies elsewhere."""
         stat = stat_at(old.path)
         if stat is None or stat.inode != old.inode:
-            raise MovedError
-        if sample.shares_most_lines_with(Sample.at(old.path, stat)):
+            raise MovedError(old.path)
+        if sample.resembles(Sample.at(old.path, stat)):
             if sample.path in self._policy.settled:
                 self.backups[sample.path] = old
             elif not self._policy.replaced_is_new:
-                problem = f"it shares most of its lines with its old form, now {old.path!r}"
+                problem = f"it has much in common with its old form, now {old.path!r}"
                 self.doubts[sample.path] = f"{problem}, so it may have been edited and not rotated"
         return sample.path not in self.doubts
 
@@ -312,8 +310,9 @@ class Matching:
         is_copy = sample.stat.inode != record.inode and sample.path != record.path
         self._put(record.seen_as(sample)._replace(home=home, is_copy=record.is_copy or is_copy))
 
-    def _originals_of(self, path: str) -> Iterator[str]:
-        return rotation.originals_of(path, self._paths.named)
+    def _lose(self, record: FileRecord) -> None:
+        if record.gone_since is None:
+            self._put(record._replace(gone_since=self._now))
 
     def _put(self, record: FileRecord) -> None:
         self.changes[record.name] = record

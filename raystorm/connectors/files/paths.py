@@ -169,7 +169,7 @@ class Paths:
                     found[path] = stat_of(stat)
             else:
                 path = path if S_ISDIR(stat.st_mode) else os.path.realpath(path)
-                if self._left_out.isdisjoint([path]):
+                if path not in self._left_out:
                     self._visit(path, below, found)
 
 

@@ -8,13 +8,14 @@ everything now and then, for the changes of which it cannot hear.
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, Protocol, Self, get_args
 
 from raystorm.connectors.files.catalog import Catalog, FileRecord
+from raystorm.connectors.files.file_bytes import InputFile
 from raystorm.connectors.files.fingerprint import MovedError
 from raystorm.connectors.files.matching import Matching, Policy
 from raystorm.connectors.files.paths import Paths, stat_at
@@ -23,6 +24,7 @@ from raystorm.connectors.files.storage import S3_SCHEME, Stat
 from raystorm.connectors.files.watcher import Watcher
 from raystorm.errors import DefinitionError, InputError
 from raystorm.space.records import Delete, GuardError
+from raystorm.topology.sources import Position, Reader
 
 IfReplaced = Literal["stop", "new"]
 
@@ -40,8 +42,11 @@ _S3_INTERVAL_S = 2.0, 30.0
 
 
 class Format(Protocol):
-    """What the tracker must ask of the kind of file that it tracks."""
+    """What the tracker and the readers must ask of the kind of file."""
 
+    def file_of(self, record: FileRecord) -> InputFile: ...
+    def open(self, file: InputFile, piece: int, position: Position) -> Reader: ...
+    def grows(self, record: FileRecord) -> bool: ...
     def with_pieces(self, record: FileRecord) -> FileRecord: ...
     def from_line(self, record: FileRecord, line: int | None) -> FileRecord: ...
     def is_intact(self, record: FileRecord) -> bool: ...
@@ -72,14 +77,14 @@ class Tracker:
         tracking: Tracking,
         now: Callable[[], float],
     ) -> None:
-        self.catalog, self._paths, self._format = catalog, paths, file_format
+        self.catalog, self._paths, self.format = catalog, paths, file_format
         self._tracking, self._now = tracking, now
         self._watcher: Watcher | None = None
         #: When each new file that is not yet admitted was first seen.
         self._waiting: dict[str, float] = {}
         self._listed: Collection[str] = ()
         self._rulings: dict[str, int | None] = {}
-        self._doubted_since = math.inf
+        self._doubted_since = self._moving_since = math.inf
         self._next_disk = self._next_s3 = -math.inf
         self._s3_changed_at: float | None = None
 
@@ -98,18 +103,18 @@ class Tracker:
             self.catalog.catch_up()
             listed = listed or self._paths.on_disk() | self._paths.in_s3()
             is_patient = self._tracking.follow or time.monotonic() < deadline
-            with suppress(MovedError, GuardError):
+            with self._unless_files_move(time.monotonic()):
                 if first_listing is not None:
                     self._lose_sight_of_others(listed)
                 matching = self._match(self._differing(listed, ("/", S3_SCHEME)), is_patient)
                 # Seen twice, since a listing is no snapshot.
                 if matching.doubts and matching.doubts == doubts:
-                    raise self._format.refusal(*min(doubts.items()))
+                    raise self.format.refusal(*min(doubts.items()))
                 doubts = matching.doubts
                 if not (doubts or (matching.waiting and not self._tracking.follow)):
                     self._listed = listed
                     return self._store(matching)
-                time.sleep(_RETRY_S)
+            time.sleep(_RETRY_S)
             listed = None
 
     def order(self) -> list[str]:
@@ -124,7 +129,7 @@ class Tracker:
         if self._paths.has_disk:
             # If this fails, what was heard is lost, so the next call must list everything.
             due, self._next_disk = self._next_disk, -math.inf
-            with suppress(MovedError, GuardError):
+            with self._unless_files_move(now):
                 self._next_disk = self._poll_disk(now, due)
         if self._paths.has_s3 and now >= self._next_s3:
             with suppress(MovedError, GuardError):
@@ -133,6 +138,20 @@ class Tracker:
     def close(self) -> None:
         if self._watcher:
             self._watcher.close()
+
+    @contextmanager
+    def _unless_files_move(self, now: float) -> Iterator[None]:
+        """A listing that is overtaken by a change is dropped, but not time after time."""
+        try:
+            with suppress(GuardError):
+                yield
+            self._moving_since = math.inf
+        except MovedError as error:
+            self._moving_since = min(self._moving_since, now)
+            if now > self._moving_since + _PATIENCE_S:
+                raise InputError(
+                    f"for a minute, files have moved before they could be read, last {error}"
+                ) from None
 
     def _poll_disk(self, now: float, due: float) -> float:
         """Gives the time of the next whole listing."""
@@ -160,7 +179,7 @@ class Tracker:
         if matching.doubts:
             self._doubted_since = min(self._doubted_since, now)
             if now >= self._doubted_since + _DOUBT_S:
-                raise self._format.refusal(*min(matching.doubts.items()))
+                raise self.format.refusal(*min(matching.doubts.items()))
             return now
         self._doubted_since = math.inf
         self._store(matching)
@@ -170,7 +189,7 @@ class Tracker:
         if differing := self._differing(self._paths.in_s3(), (S3_SCHEME,)):
             matching = self._match(differing, is_patient=True)
             if matching.doubts:
-                raise self._format.refusal(*min(matching.doubts.items()))
+                raise self.format.refusal(*min(matching.doubts.items()))
             self._store(matching)
             self._s3_changed_at = now
         self._s3_changed_at = self._s3_changed_at or now
@@ -195,11 +214,7 @@ class Tracker:
         }
 
     def _match(
-        self,
-        differing: dict[str, Stat | None],
-        is_patient: bool,
-        *,
-        delays_new: bool = False,
+        self, differing: dict[str, Stat | None], is_patient: bool, *, delays_new: bool = False
     ) -> Matching:
         now, known = self._now(), self.catalog.by_path
         self._rulings = self.catalog.rulings()
@@ -209,7 +224,7 @@ class Tracker:
         def is_too_young(path: str) -> bool:
             return delays_new and now < self._waiting.get(path, now) + _YOUNG_S
 
-        tracking, is_intact = self._tracking, self._format.is_intact
+        tracking, is_intact = self._tracking, self.format.is_intact
         policy = Policy(
             tracking.replaced_is_new, is_intact, is_too_young, is_patient, self._rulings
         )
@@ -232,9 +247,9 @@ class Tracker:
         def completed(record: FileRecord | None) -> FileRecord | None:
             if record is None or record.gone_since is not None:
                 return record
-            record = self._format.with_pieces(record)
+            record = self.format.with_pieces(record)
             if record.path in self._rulings:
-                record = self._format.from_line(record, self._rulings[record.path])
+                record = self.format.from_line(record, self._rulings[record.path])
             return record._replace(
                 mount=mount(os.path.dirname(record.path)) if record.inode else ""
             )

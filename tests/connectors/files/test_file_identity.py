@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 import shutil
 import sys
 from collections import Counter
@@ -226,10 +227,57 @@ def test_an_edit_that_leaves_a_backup_is_refused_until_that_is_put_back(
     read(paths, space, follow)
     back_up(path, folder / name)
     path.write_text(TABLE.replace(f"{row:04},1", f"{row:04},2"))
-    with pytest.raises(rs.InputError, match=r"sales\.csv'.*shares most of its lines"):
+    with pytest.raises(rs.InputError, match=r"sales\.csv'.*much in common"):
         read(paths, space, follow)
     (folder / name).replace(path)
     assert read(paths, space, follow) == lines(TABLE)
+
+
+PROSE = "It was the best\nof the times, and\nthe worst of them,\nsaid the author\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (TABLE, TABLE.replace("EUR", "USD").encode()),
+        (TABLE, ("id;n;currency\n" + TABLE.replace(",", ";")).encode()),
+        (TABLE, TABLE.replace("row", "web-2 row").encode()),
+        (TABLE, TABLE.encode("utf-16")),
+        ("1,10\n2,25\n3,17\n", b"1,20\n2,50\n3,34\n"),
+        (PROSE, PROSE.upper().encode()),
+        (PROSE, PROSE.replace("\n", " too\n").encode()),
+    ],
+    ids=["word", "separator", "prefix", "encoding", "column", "case", "suffix"],
+)
+def test_an_edit_of_every_line_is_not_taken_for_a_rotation(folder, space, old, new):
+    (path := folder / "app.log").write_text(old)
+    run(rs.TextFiles(path), space)
+    path.rename(folder / "app.log.1")
+    path.write_bytes(new)
+    with pytest.raises(rs.InputError, match="much in common"):
+        run(rs.TextFiles(path), space)
+
+
+@pytest.mark.parametrize("count", [3, 30, 1000])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "2024-03-{day} 10:{minute:02}:00 INFO {step}",
+        "Mar {day} 10:{minute:02}:00 web cron[{size}]: {step}",
+        '10.0.0.{small} - [{day}/Mar/2024:10:{minute:02}:00 +0000] "GET /{small}" 200 {size}',
+        '{{"time": "2024-03-{day}T10:{minute:02}:00Z", "sensor": {small}, "level": {size}}}',
+    ],
+    ids=["heartbeat", "syslog", "access", "json"],
+)
+def test_logs_that_are_alike_from_day_to_day_are_rotations(folder, space, line, count):
+    chance, log, steps = random.Random(count), Log(folder), ["starting", "loading", "ready"]
+    for days, day in enumerate([24, 25], 1):
+        log.rename()
+        with log.path.open("w") as file:
+            for n in range(count):
+                values = {"small": chance.randrange(8), "size": chance.randrange(5000)}
+                print(line.format(day=day, minute=n, step=steps[n % 3], **values), file=file)
+        assert sum(run(rs.TextFiles(log.path), space).values()) == days * count
 
 
 def test_an_edit_that_leaves_a_backup_stops_a_running_topology(folder, space):
@@ -238,7 +286,7 @@ def test_an_edit_that_leaves_a_backup_stops_a_running_topology(folder, space):
         simulation.advance(3)
         path.rename(folder / "sales.csv.bak")
         path.write_text(TABLE.replace("0020,1", "0020,2"))
-        with pytest.raises(rs.InputError, match="shares most of its lines"):
+        with pytest.raises(rs.InputError, match="much in common"):
             simulation.advance(6)
     assert counts(space) == lines(TABLE)
 
@@ -248,7 +296,7 @@ def test_a_gzipped_backup_does_not_make_an_edit_look_like_a_rotation(folder, spa
     run(rs.TextFiles(path), space)
     (folder / "sales.csv.gz").write_bytes(gzip.compress(TABLE.encode()))
     path.write_text(TABLE.replace("0020,1", "0020,2"))
-    with pytest.raises(rs.InputError, match="shares most of its lines"):
+    with pytest.raises(rs.InputError, match="much in common"):
         run(rs.TextFiles(path), space)
 
 

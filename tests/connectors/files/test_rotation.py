@@ -19,6 +19,7 @@ import pytest
 import raystorm as rs
 from raystorm import trident
 from raystorm.connectors.files import rotation, tracker
+from raystorm.connectors.files.fingerprint import MovedError, Sample
 from raystorm.space.transaction_log import TopologyRecords
 from raystorm.testing import Simulation
 
@@ -190,6 +191,28 @@ def test_a_new_log_that_repeats_the_old_one_is_read(folder, space):
     for times in (1, 2, 3):
         assert run(rs.TextFiles(log.path), space) == {"started": times}
         log.rename()
+
+
+@pytest.mark.parametrize("pattern", ["", "app.log"])
+def test_a_rotated_log_may_be_deleted_before_the_next_one_has_a_line(folder, space, pattern):
+    log = Log(folder)
+    for step in log.write, log.rename:
+        step()
+        run(rs.TextFiles(folder / pattern), space)
+    (folder / "app.log.1").unlink()
+    log.write()
+    assert run(rs.TextFiles(folder / pattern), space) == Counter(log.written)
+
+
+def test_a_follower_stops_if_no_listing_holds_for_a_minute(folder, space):
+    with counting(rs.TextFiles(folder, follow=True), space) as simulation:
+        Log(folder).write()
+        with (
+            patch.object(Sample, "at", side_effect=MovedError("app.log")),
+            patch.object(tracker, "_PATIENCE_S", 1),
+            pytest.raises(rs.InputError, match=r"files have moved.*app\.log"),
+        ):
+            simulation.advance(3)
 
 
 def test_a_file_restored_to_its_path_is_not_read_again(folder, space):
