@@ -7,7 +7,7 @@ compacts that state.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -15,17 +15,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raystorm.data import batches
+from raystorm.data import batches, group_lists, moments, ranking
 from raystorm.data.batches import Indices, Mask
 from raystorm.data.codecs import Codec
-from raystorm.data.groups import Groups, group_rows, refine
+from raystorm.data.groups import Groups, group_rows
 from raystorm.data.keys import hash_keys
 from raystorm.data.schema import Schema
-
-_DISTINCT_VALUES = 1 << 17
+from raystorm.data.sketches import DISTINCT_COUNTS, QUANTILES
 
 #: How two partial results become one. "custom" calls the part's `combine`.
-Merge = Literal["count", "sum", "min", "max", "union", "last", "custom"]
+Merge = Literal[
+    "count", "sum", "min", "max", "union", "last", "least", "greatest", "moments", "hll", "kll",
+    "custom",
+]  # fmt: skip
+#: How a measure's parts become its result. Both kinds of name are stored with a state.
+Finish = Literal[
+    "value", "ratio", "length", "item", "ascending", "descending", "variance", "estimate",
+    "quantile",
+]  # fmt: skip
+
+#: The parts that are records, with the code that makes and merges them.
+_SUMMARIES: dict[Merge, Any] = {"moments": moments, "hll": DISTINCT_COUNTS, "kll": QUANTILES}
 
 
 @dataclass(frozen=True)
@@ -47,15 +57,33 @@ class Part:
     combine: Callable[[Any, Any], Any] | None = None
     zero: Callable[[], Any] | None = None
     from_rows: FromRows | None = None
+    #: For the least or greatest values: the input fields that rank them, and how many are kept.
+    by: tuple[str, ...] = ()
+    limit: int | None = None
 
 
 @dataclass(frozen=True)
 class Measure:
-    """One result field: its part's value, the ratio of its two parts, or its part's length."""
+    """One result field."""
 
     codec: Codec
     parts: tuple[Part, ...]
-    finish: Literal["value", "ratio", "length"] = "value"
+    finish: Finish = "value"
+    #: Which quantile it is, from 0 to 1.
+    fraction: float | None = None
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """What is stored of it beside its types, its kinds of merge and finish, and its sources."""
+        first = self.parts[0]
+        every = {"by": first.by, "limit": first.limit, "fraction": self.fraction}
+        return {name: value for name, value in every.items() if value not in (None, ())}
+
+    def with_parameters(
+        self, by: Sequence[str] = (), limit: int | None = None, fraction: float | None = None
+    ) -> "Measure":
+        parts = replace(self.parts[0], by=tuple(by), limit=limit), *self.parts[1:]
+        return replace(self, parts=parts, fraction=fraction)
 
 
 @dataclass
@@ -79,7 +107,8 @@ class Fold:
         """The fields that it needs of its input."""
         parts = self.parts.values()
         seen = (name for part in parts if part.from_rows for name in part.from_rows.fields.names)
-        return {*self.keys.names, *seen, *(part.source for part in parts if part.source)}
+        sources = (name for part in parts if part.source for name in (part.source, *part.by))
+        return {*self.keys.names, *seen, *sources}
 
     def groups_of(self, batch: pa.RecordBatch) -> Groups:
         return group_rows([batch[name] for name in self.keys.names], batch.num_rows)
@@ -108,9 +137,7 @@ class Fold:
         """One row for each group of input rows. The caller supplies the parts in `given`."""
         columns = []
         for name, part in self.parts.items():
-            values = None if part.source is None else batch[part.source]
-            if isinstance(values, pa.DictionaryArray):
-                values = values.dictionary_decode()
+            values = None if part.source is None else _decoded(batch[part.source])
             if given and name in given:
                 columns.append(given[name])
             elif part.from_rows:
@@ -118,15 +145,9 @@ class Fold:
                 columns.append(part.codec.to_array(part.from_rows.values(rows, groups)))
             elif part.merge == "count":
                 columns.append(_count(values, groups, sizes))
-            elif part.merge == "union":
-                columns.append(_distinct(values, groups, part))
             else:
-                assert values is not None
-                # Only a mean changes the type, to float, and so it may round.
-                cast = values.cast(
-                    part.codec.arrow, safe=not pa.types.is_floating(part.codec.arrow)
-                )
-                columns.append(merge_part(cast, groups, part))
+                ranks = [_decoded(batch[rank]) for rank in part.by]
+                columns.append(_of_values(values, ranks, groups, part))
         return self._partial(groups, columns)
 
     def merge(self, partial: pa.RecordBatch, groups: Groups | None = None) -> pa.RecordBatch:
@@ -229,6 +250,22 @@ class Accumulator:
             yield batches.concat(shares.popitem()[1])
 
 
+def _decoded(column: pa.Array) -> pa.Array:
+    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
+
+
+def _of_values(values: pa.Array, ranks: list[pa.Array], groups: Groups, part: Part) -> pa.Array:
+    kind = part.codec.arrow
+    if part.merge in _SUMMARIES:
+        return _SUMMARIES[part.merge].of_values(values, groups)
+    if part.merge in ("least", "greatest"):
+        return _ranked(*ranking.items_of([*ranks, values], groups, kind.value_type), part)
+    if part.merge == "union":
+        return _distinct(values, groups, part)
+    # Only a mean changes the type, to float, and so it may round.
+    return merge_part(values.cast(kind, safe=not pa.types.is_floating(kind)), groups, part)
+
+
 def _count(values: pa.Array | None, groups: Groups, sizes: Indices | None) -> pa.Array:
     ids = groups.ids
     if values is not None and values.null_count:
@@ -246,8 +283,11 @@ def merge_part(values: pa.Array, groups: Groups, part: Part) -> pa.Array:
         np.maximum.at(rows, groups.ids, np.arange(len(values)))
         return values.take(pa.array(rows, mask=rows < 0))
     if part.merge == "union":
-        ids = groups.ids[pc.list_parent_indices(values).to_numpy()]
-        return _distinct(values.flatten(), Groups(ids, groups.count, []), part)
+        return _distinct(*group_lists.unpacked(values, groups), part)
+    if part.merge in ("least", "greatest"):
+        return _ranked(*group_lists.unpacked(values, groups), part)
+    if part.merge in _SUMMARIES:
+        return _SUMMARIES[part.merge].merge(values, groups)
     if part.merge in ("count", "sum") and not pa.types.is_decimal(values.type):
         return _sum(values, groups)
     if pa.types.is_integer(values.type) and len(values) and not values.null_count:
@@ -293,30 +333,17 @@ def _extreme(numbers: Indices, groups: Groups, part: Part) -> pa.Array:
 
 
 def _distinct(values: pa.Array, groups: Groups, part: Part) -> pa.Array:
-    ids = groups.ids
-    if values.null_count:
-        ids, values = ids[values.is_valid().to_numpy(zero_copy_only=False)], values.drop_null()
-    # A hash table is several times the size of its values, so many go a share at a time.
-    shares: list[tuple[Indices, pa.Array]] = [(ids, values)]
-    if (count := len(values) // _DISTINCT_VALUES) > 1:
-        labels = (hash_keys([values]) % np.uint64(count)).astype(np.intp)
-        shares = [(ids[rows], values.take(rows)) for _, rows in batches.split_by(labels, count)]
-    numbers = [pa.array(np.arange(groups.count))]
-    pairs = [
-        refine(Groups(own, groups.count, numbers), group_rows([share], len(share))).keys
-        for own, share in shares
-    ]
-    owners, items = map(pa.concat_arrays, zip(*pairs, strict=True))
-    order, bounds = Groups(owners.to_numpy(), groups.count, []).members()
-    items = items.take(order) if groups.count > 1 else items
-    return pa.ListArray.from_arrays(bounds.astype(np.int32), items, type=part.codec.arrow)
+    items, owners = group_lists.distinct(*group_lists.without_nulls(values, groups))
+    return group_lists.packed(items, owners, part.codec.arrow)
+
+
+def _ranked(items: pa.Array, groups: Groups, part: Part) -> pa.Array:
+    return ranking.keep(items, groups, part.limit, greatest=part.merge == "greatest")
 
 
 def _combine(values: pa.Array, groups: Groups, part: Part) -> pa.Array:
     assert part.combine is not None
-    if values.null_count:
-        present = values.is_valid().to_numpy(zero_copy_only=False)
-        values, groups = values.filter(present), Groups(groups.ids[present], groups.count, [])
+    values, groups = group_lists.without_nulls(values, groups)
     order, bounds = groups.members()
     ordered = part.codec.to_list(values.take(order))
     return part.codec.to_array(
@@ -329,11 +356,23 @@ def _combine(values: pa.Array, groups: Groups, part: Part) -> pa.Array:
 
 def _finish(measure: Measure, columns: list[pa.Array]) -> pa.Array:
     part, column = measure.parts[0], columns[0]
-    if measure.finish == "length":
-        return pc.list_value_length(column).cast(pa.int64()).fill_null(0)
-    if measure.finish == "ratio":
-        counts = pc.if_else(pc.equal(columns[1], 0), None, columns[1])
-        return pc.divide(column, counts.cast(pa.float64()))
+    match measure.finish:
+        case "length":
+            return pc.list_value_length(column).cast(pa.int64()).fill_null(0)
+        case "ratio":
+            counts = pc.if_else(pc.equal(columns[1], 0), None, columns[1])
+            return pc.divide(column, counts.cast(pa.float64()))
+        case "item":
+            return ranking.only_value(column)
+        case "ascending" | "descending":
+            return ranking.all_values(column, descending=measure.finish == "descending")
+        case "variance":
+            return moments.variance(column)
+        case "estimate":
+            return DISTINCT_COUNTS.estimates(column)
+        case "quantile":
+            assert measure.fraction is not None
+            return QUANTILES.estimates(column, measure.fraction)
     if not column.null_count:
         return column
     if part.merge in ("count", "sum"):

@@ -1,4 +1,4 @@
-"""The same types with None allowed, for what a join or a lookup may not find."""
+"""The same types with None allowed, as for what a join or a lookup may not find, or without."""
 
 import copy
 
@@ -10,6 +10,12 @@ def optional(codec: Codec) -> Codec:
     relaxed = copy.copy(codec)
     relaxed.nullable = True
     return relaxed
+
+
+def required(codec: Codec) -> Codec:
+    strict = copy.copy(codec)
+    strict.nullable = False
+    return strict
 
 
 def nullable(schema: Schema) -> Schema:

@@ -235,7 +235,7 @@ class Schema:
             # Column by column, or Arrow would guess the types of Python objects.
             columns = list(data.items())
         else:
-            table = data if isinstance(data, pa.RecordBatch) else pa.table(data)
+            table = data if isinstance(data, pa.RecordBatch) else as_table(data)
             columns = list(zip(table.schema.names, table.columns, strict=True))
         if len(by_name := dict(columns)) < len(columns):
             raise EmitError(f"two columns have one name, among {[name for name, _ in columns]}")
@@ -277,4 +277,5 @@ def as_table(data: Any) -> pa.Table:
     """An Arrow table from a table, a batch or a data frame. A pandas index is not a field."""
     if hasattr(data, "iloc"):
         return pa.Table.from_pandas(data, preserve_index=False).replace_schema_metadata()
-    return pa.table(data)
+    # `pa.table` would pass it through Arrow's C interface, which loses the type of objects.
+    return data if isinstance(data, pa.Table) else pa.table(data)

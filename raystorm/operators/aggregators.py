@@ -1,36 +1,77 @@
 """Aggregators: the vectorised built-in ones, and the three kinds that users write."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from raystorm.data.codecs import Codec, ListOf
+from raystorm.data import moments, ranking
+from raystorm.data.codecs import Codec, ListOf, Record
 from raystorm.data.declarations import codec_for
-from raystorm.data.folds import Measure, Merge, Part
+from raystorm.data.folds import Finish, Measure, Merge, Part
 from raystorm.data.keys import is_hashable
-from raystorm.data.nullable import optional
+from raystorm.data.nullable import optional, required
 from raystorm.data.schema import Schema, SchemaLike
+from raystorm.data.sketches import DISTINCT_COUNTS, QUANTILES
 from raystorm.errors import DefinitionError
-from raystorm.expressions.builder import Expr
+from raystorm.expressions.builder import Expr, col, lit, when
 
-_COUNT = codec_for(int)
+_COUNT, _FLOAT = codec_for(int), codec_for(float | None)
 
 
+class Operands(NamedTuple):
+    """The fields of its input that an aggregator is to read."""
+
+    schema: Schema
+    #: Empty if it counts rows.
+    value: str
+    #: Those that rank the values.
+    by: tuple[str, ...] = ()
+
+    @property
+    def codec(self) -> Codec:
+        return self.schema.fields[self.value]
+
+
+@dataclass(frozen=True)
 class BuiltIn(ABC):
-    """It is taken of a field or an expression. Nulls are skipped, as in SQL."""
+    """It is taken of a field or an expression, in the rows `where` is true. Nulls are skipped."""
 
     field: str | Expr | None
+    _: KW_ONLY
+    where: Expr | None = None
+    #: Whether it goes by the order of the rows.
+    is_ordered: ClassVar[bool] = False
+
+    @property
+    def operands(self) -> dict[str, str | Expr]:
+        """Its "value" and what that is ranked "by", if any. `where` nulls them in other rows."""
+        given = {"value": self.field, "by": getattr(self, "by", None)}
+        if self.where is not None:
+            if not isinstance(self.where, Expr):
+                raise DefinitionError(f"where is an expression of rs.col, not {self.where!r}")
+            given["value"] = lit(True) if self.field is None else self.field
+        operands = {role: each for role, each in given.items() if each is not None}
+        if self.where is None:
+            return operands
+        return {
+            role: when(self.where).then(col(each) if isinstance(each, str) else each)
+            for role, each in operands.items()
+        }
 
     @abstractmethod
-    def measure(self, given: Schema, field: str) -> Measure:
-        """`field` is the one that has its values, or is empty."""
+    def measure(self, given: Operands) -> Measure: ...
 
-    def _refuse(self, codec: Codec) -> DefinitionError:
-        return DefinitionError(
-            f"{type(self).__name__} cannot be taken of {self.field!r}, which is {codec.label}"
-        )
+    def _require(self, is_fit: bool, codec: Codec) -> None:
+        if not is_fit:
+            raise DefinitionError(
+                f"{type(self).__name__} cannot be taken of {self.field!r}, which is {codec.label}"
+            )
+
+    def _require_number(self, codec: Codec) -> None:
+        numbers = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+        self._require(any(is_number(codec.arrow) for is_number in numbers), codec)
 
 
 @dataclass(frozen=True)
@@ -39,82 +80,184 @@ class Count(BuiltIn):
 
     field: str | Expr | None = None
 
-    def measure(self, given: Schema, field: str) -> Measure:
-        return Measure(_COUNT, (Part("count", optional(_COUNT), field or None),))
+    def measure(self, given: Operands) -> Measure:
+        return Measure(_COUNT, (Part("count", optional(_COUNT), given.value or None),))
 
 
 @dataclass(frozen=True)
-class Sum(BuiltIn):
+class _OfField(BuiltIn):
+    field: str | Expr
+
+
+class Sum(_OfField):
     """The sum of a field, and 0 of no values. An integer sum that overflows is an error."""
 
-    field: str | Expr
-
-    def measure(self, given: Schema, field: str) -> Measure:
-        codec = given.fields[field]
-        if pa.types.is_decimal128(codec.arrow):
-            total = codec_for(pa.field("sum", pa.decimal128(38, codec.arrow.scale), nullable=False))
-        elif pa.types.is_integer(codec.arrow) or pa.types.is_boolean(codec.arrow):
+    def measure(self, given: Operands) -> Measure:
+        kind = given.codec.arrow
+        if pa.types.is_decimal128(kind):
+            total = codec_for(pa.field("sum", pa.decimal128(38, kind.scale), nullable=False))
+        elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
             total = codec_for(int)
-        elif pa.types.is_floating(codec.arrow):
-            total = codec_for(float)
         else:
-            raise self._refuse(codec)
-        return Measure(total, (Part("sum", optional(total), field),))
+            self._require(pa.types.is_floating(kind), given.codec)
+            total = codec_for(float)
+        return Measure(total, (Part("sum", optional(total), given.value),))
 
 
-@dataclass(frozen=True)
-class Mean(BuiltIn):
+class Mean(_OfField):
     """The mean of a field as a float, and None of no values."""
 
-    field: str | Expr
-
-    def measure(self, given: Schema, field: str) -> Measure:
-        codec, mean = given.fields[field], codec_for(float | None)
-        numbers = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-        if not any(is_number(codec.arrow) for is_number in numbers):
-            raise self._refuse(codec)
-        parts = Part("sum", mean, field), Part("count", optional(_COUNT), field)
-        return Measure(mean, parts, "ratio")
+    def measure(self, given: Operands) -> Measure:
+        self._require_number(given.codec)
+        parts = Part("sum", _FLOAT, given.value), Part("count", optional(_COUNT), given.value)
+        return Measure(_FLOAT, parts, "ratio")
 
 
-class _Extreme(BuiltIn):
-    field: str | Expr
-    _merge: Merge
+class Variance(_OfField):
+    """The sample variance of a field as a float, and None of fewer than two values."""
 
-    def measure(self, given: Schema, field: str) -> Measure:
-        codec = optional(given.fields[field])
-        if codec.mutable:
-            raise self._refuse(codec)
-        return Measure(codec, (Part(self._merge, codec, field),))
+    def measure(self, given: Operands) -> Measure:
+        self._require_number(given.codec)
+        return Measure(_FLOAT, (Part("moments", moments.CODEC, given.value),), "variance")
 
 
-@dataclass(frozen=True)
+class _Extreme(_OfField):
+    _merge: ClassVar[Merge]
+
+    def measure(self, given: Operands) -> Measure:
+        codec = optional(given.codec)
+        self._require(not codec.mutable, codec)
+        return Measure(codec, (Part(self._merge, codec, given.value),))
+
+
 class Min(_Extreme):
     """The least value of a field, and None of no values."""
 
-    field: str | Expr
     _merge = "min"
 
 
-@dataclass(frozen=True)
 class Max(_Extreme):
     """The greatest value of a field, and None of no values."""
 
-    field: str | Expr
     _merge = "max"
 
 
-@dataclass(frozen=True)
-class DistinctCount(BuiltIn):
+class DistinctCount(_OfField):
     """The exact number of different values of a field. It keeps them all."""
 
-    field: str | Expr
+    def measure(self, given: Operands) -> Measure:
+        self._require(is_hashable(given.codec.arrow), given.codec)
+        part = Part("union", ListOf(given.codec, nullable=True), given.value)
+        return Measure(_COUNT, (part,), "length")
 
-    def measure(self, given: Schema, field: str) -> Measure:
-        codec = given.fields[field]
-        if not is_hashable(codec.arrow):
-            raise self._refuse(codec)
-        return Measure(_COUNT, (Part("union", ListOf(codec, nullable=True), field),), "length")
+
+class ApproxDistinctCount(_OfField):
+    """The number of different values: exact up to 512, and then with a standard error of 1.6%."""
+
+    def measure(self, given: Operands) -> Measure:
+        self._require(is_hashable(given.codec.arrow), given.codec)
+        return Measure(_COUNT, (Part("hll", DISTINCT_COUNTS.codec, given.value),), "estimate")
+
+
+@dataclass(frozen=True)
+class ApproxQuantile(_OfField):
+    """The value that this fraction of values do not exceed: exact of 800, then to 0.4% in rank."""
+
+    fraction: float
+
+    def measure(self, given: Operands) -> Measure:
+        self._require_number(given.codec)
+        if not isinstance(self.fraction, int | float) or not 0 <= self.fraction <= 1:
+            raise DefinitionError(f"a quantile's fraction is from 0 to 1, not {self.fraction!r}")
+        part = Part("kll", QUANTILES.codec, given.value)
+        return Measure(_FLOAT, (part,), "quantile", float(self.fraction))
+
+
+class _Ranked(_OfField):
+    """It keeps the values of the least or the greatest rank."""
+
+    def _ranked(self, given: Operands, merge: Merge, limit: int | None, finish: Finish) -> Measure:
+        for name in given.by or [given.value]:
+            if (codec := given.schema.fields[name]).mutable:
+                raise DefinitionError(f"{type(self).__name__} cannot rank by {codec.label}")
+        fields = {f"rank{at}": required(given.schema.fields[by]) for at, by in enumerate(given.by)}
+        value = required(given.codec)
+        items = ListOf(Record(fields | {ranking.VALUE: value}, nullable=False), nullable=True)
+        result = optional(value) if finish == "item" else ListOf(value, nullable=False)
+        return Measure(result, (Part(merge, items, given.value, by=given.by, limit=limit),), finish)
+
+    def _checked(self, count: int) -> int:
+        if type(count) is not int or not 0 < count < 2**31:
+            raise DefinitionError(
+                f"the count of {type(self).__name__} is a whole number above 0, not {count!r}"
+            )
+        return count
+
+
+class _Ordered(_Ranked):
+    is_ordered = True
+
+
+class First(_Ordered):
+    """The earliest value: by event time if the rows have one, and then in order of arrival."""
+
+    def measure(self, given: Operands) -> Measure:
+        return self._ranked(given, "least", 1, "item")
+
+
+class Last(_Ordered):
+    """The latest value, in the order of `First`."""
+
+    def measure(self, given: Operands) -> Measure:
+        return self._ranked(given, "greatest", 1, "item")
+
+
+@dataclass(frozen=True)
+class LastN(_Ordered):
+    """A list of the latest `count` values, in the order of `First`."""
+
+    count: int
+
+    def measure(self, given: Operands) -> Measure:
+        return self._ranked(given, "greatest", self._checked(self.count), "ascending")
+
+
+class Collect(_Ordered):
+    """A list of all values, in the order of `First`."""
+
+    def measure(self, given: Operands) -> Measure:
+        return self._ranked(given, "least", None, "ascending")
+
+
+@dataclass(frozen=True)
+class MinBy(_Ranked):
+    """The value in the row with the least `by`. Of several such values, the least."""
+
+    by: str | Expr
+
+    def measure(self, given: Operands) -> Measure:
+        return self._ranked(given, "least", 1, "item")
+
+
+@dataclass(frozen=True)
+class MaxBy(_Ranked):
+    """The value in the row with the greatest `by`. Of several such values, the greatest."""
+
+    by: str | Expr
+
+    def measure(self, given: Operands) -> Measure:
+        return self._ranked(given, "greatest", 1, "item")
+
+
+@dataclass(frozen=True)
+class TopK(_Ranked):
+    """A list of the `count` greatest values, or of those with the greatest `by`, greatest first."""
+
+    count: int
+    by: str | Expr | None = None
+
+    def measure(self, given: Operands) -> Measure:
+        return self._ranked(given, "greatest", self._checked(self.count), "descending")
 
 
 class Combiner(ABC):

@@ -13,7 +13,10 @@ from raystorm.data import batches
 from raystorm.data.batches import Indices
 from raystorm.data.schema import Schema
 from raystorm.engine.messages import Message
-from raystorm.errors import EmitError
+from raystorm.engine.operator import Input
+from raystorm.engine.transactions.protocol import Transaction
+from raystorm.engine.user_code.min_batch import MinBatch
+from raystorm.errors import EmitError, TopologyError
 from raystorm.operators.base import Step, StepContext, joined, visible
 from raystorm.operators.calling import Caller, by_call, with_result
 from raystorm.operators.scopes import CALL, Scope
@@ -42,6 +45,11 @@ class Apply(Step):
     #: Set by the planner where all that follows is an aggregate in the same stage.
     keeps_encoding: bool = False
 
+    @property
+    def wait_s(self) -> float:
+        """For how long it may hold a row back, to fill a batch."""
+        return self.options.batch_wait_s if self.options.min_batch_rows else 0.0
+
     def describe(self) -> str:
         return str(self.code) if isinstance(self.code, ExpressionBolt) else self.mode
 
@@ -65,8 +73,29 @@ class Apply(Step):
             returns_nulls=self.mode in ("each", "map"),
         )
         self._adapt_results()
+        self._min_batch = MinBatch(self.options, context.task.host.now)
 
     def push(self, scope: Scope, port: int, batch: pa.RecordBatch) -> None:
+        if self.options.min_batch_rows and isinstance(scope, Transaction):
+            self._min_batch.add(Input(batch, self.context.inputs[0], scope))
+            self._call_gathered()
+        else:
+            self._call(scope, batch)
+
+    def _call_gathered(self, *, at_once: bool = False) -> None:
+        stage = self.context.stage
+        while (given := self._min_batch.take(at_once=at_once)) is not None:
+            scope = given.tag
+            assert isinstance(scope, Transaction)
+            try:
+                if not stage.is_stale(scope):
+                    self._call(scope, given.batch)
+            except TopologyError:
+                raise
+            except Exception as error:
+                stage.fail(self.context.name, scope, given.batch, error)
+
+    def _call(self, scope: Scope, batch: pa.RecordBatch) -> None:
         parts = [batch]
         if self._caller.takes_batches:
             # Its output need not say which row it came from, and yet must stay with its own call.
@@ -79,6 +108,7 @@ class Apply(Step):
             self._caller.call(scope, part, partial(self._called, scope))
 
     def finish(self, scope: Scope) -> None:
+        self._call_gathered(at_once=True)
         self.scopes.setdefault(scope, _Open()).finished = True
         self._close_if_done(scope)
 
@@ -87,7 +117,8 @@ class Apply(Step):
         return self._caller.has_room
 
     def poll(self) -> float:
-        return self._caller.poll()
+        self._call_gathered()
+        return min(self._caller.poll(), self._min_batch.due)
 
     def on_message(self, message: Message) -> None:
         self._caller.on_message(message)

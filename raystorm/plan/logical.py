@@ -54,8 +54,11 @@ class Aggregators:
     named: Mapping[str, Any]
 
     @property
-    def are_built_in(self) -> bool:
-        return not self.general and all(isinstance(each, BuiltIn) for each in self.named.values())
+    def are_order_free(self) -> bool:
+        """Whether all are built in, and none goes by the order or the time of its rows."""
+        return not self.general and all(
+            isinstance(each, BuiltIn) and not each.is_ordered for each in self.named.values()
+        )
 
 
 @dataclass(frozen=True)

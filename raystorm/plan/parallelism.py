@@ -47,11 +47,11 @@ def _is_indifferent(node: Node) -> bool:
         case logical.Filter() | logical.Select() | logical.Join():
             return "parallelism" not in node.options
         case logical.Aggregate(is_partial=False):
-            return node.aggregators.are_built_in
+            return node.aggregators.are_order_free
         case logical.Window() if not isinstance(node.window, Counted):
-            return node.aggregators.are_built_in and "parallelism" not in node.options
+            return node.aggregators.are_order_free and "parallelism" not in node.options
         case logical.PersistAggregate(backing=None):
-            return node.aggregators.are_built_in and "parallelism" not in node.options
+            return node.aggregators.are_order_free and "parallelism" not in node.options
         case logical.Repartition(Shuffle() | Fields()) | logical.Query(state=int(), function=None):
             return True
     return isinstance(node, _PLAIN)

@@ -59,9 +59,9 @@ def _reads(node: Node, wanted: set[Path], given: Schema) -> Iterable[Path]:
             return passed
         case logical.Query(function=None):
             return passed | _fields(node.keys)
-        case logical.Aggregate() | logical.PersistAggregate() if node.aggregators.are_built_in:
+        case logical.Aggregate() | logical.PersistAggregate() if node.aggregators.are_order_free:
             named: Iterable[BuiltIn] = node.aggregators.named.values()
-            operands = [each.field for each in named if each.field is not None]
+            operands = [operand for each in named for operand in each.operands.values()]
             trees = [each.tree for each in operands if isinstance(each, Expr)]
             names = [each for each in operands if isinstance(each, str) and each]
             return {*_fields([*node.keys, *names]), *_paths(trees, given)}

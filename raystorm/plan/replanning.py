@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from raystorm.engine.transactions.coordinator import Roles
+from raystorm.operators.apply import Apply
 from raystorm.operators.base import Step
 from raystorm.operators.batch_spout import BatchSpout
 from raystorm.operators.drpc import Reply
@@ -74,4 +75,5 @@ def roles_of(planned: planner.Plan, sources: Mapping[str, Source | BatchSpout]) 
         preparers=frozenset(stage for stage, placed in steps if not placed.runs_at_commit),
         writers=frozenset(stage for stage, placed in steps if placed.runs_at_commit),
         may_revive=any(each.is_auxiliary for each in sources.values()),
+        linger_s=max((p.step.wait_s for _, p in steps if isinstance(p.step, Apply)), default=0.0),
     )

@@ -53,6 +53,8 @@ def _continues(old: Measure, new: Measure) -> bool:
     for before, after in zip(old.parts, new.parts, strict=True):
         if (before.merge, before.source) != (after.merge, after.source):
             return False
+        if (before.by, before.limit) != (after.by, after.limit):
+            return False
         was, now = before.codec.arrow, after.codec.arrow
         if before.merge == "union":
             # Distinct values are found by their hash.

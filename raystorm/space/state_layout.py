@@ -248,6 +248,7 @@ def _encode_fold(fold: Fold) -> dict[str, Any]:
             [name, measure.finish, [[part.merge, part.source] for part in measure.parts]]
             for name, measure in fold.measures.items()
         ],
+        "parameters": {name: measure.parameters for name, measure in fold.measures.items()},
     }
 
 
@@ -261,7 +262,7 @@ def _decode_fold(stored: dict[str, Any]) -> Fold:
                 for index, (merge, source) in enumerate(parts)
             ),
             finish,
-        )
+        ).with_parameters(**stored.get("parameters", {}).get(name, {}))
         for name, finish, parts in stored["measures"]
     }
     return Fold(partial.select(stored["keys"]), measures)

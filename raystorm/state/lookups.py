@@ -5,8 +5,10 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from raystorm.data.groups import Groups, group_rows, is_joinable, join_rows
 from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import InputError
@@ -23,6 +25,8 @@ class Lookup(ABC):
     emits: SchemaLike
     #: Keep its tasks on the node that started the topology, such as to use a file there.
     on_driver_node = False
+    #: Whether a key that is not found gets nulls, or no row. A test's stand-in does the same.
+    keeps_misses = True
 
     def prepare(self, context: Context) -> None:  # noqa: B027 - optional
         """Connect."""
@@ -68,10 +72,32 @@ class TableLookup(Lookup):
         return schemas.project(found, self.emits.arrow), None
 
 
+class RowsLookup(Lookup):
+    """A test's stand-in for another lookup. Each row has the fields of the key, then the others."""
+
+    def __init__(self, rows: Any, keys: Schema, emits: Schema, *, keeps_misses: bool) -> None:
+        self.emits, self._keeps_misses = emits, keeps_misses
+        self._rows = Schema(keys.fields | emits.fields).to_batch(rows)
+
+    def lookup(self, keys: pa.RecordBatch) -> tuple[Any, Any]:
+        both = [
+            pa.concat_arrays([keys[name].cast(self._rows[name].type), self._rows[name]])
+            for name in keys.schema.names
+        ]
+        every = group_rows(both, len(keys) + len(self._rows))
+        asked, found = join_rows(
+            np.where(is_joinable(both), every.ids, every.count)[: len(keys)],
+            Groups(every.ids[len(keys) :], every.count + 1, []),
+            keep_left=self._keeps_misses,
+        )
+        return self._rows.select(self.emits.names).take(found), asked.to_numpy()
+
+
 class SqlLookup(Lookup):
     """Every row of a query on the space's tables, whose `?` parameters are the given fields."""
 
     default_name = "sql"
+    keeps_misses = False
 
     def __init__(self, sql: str, emits: SchemaLike) -> None:
         self.sql = sql

@@ -29,7 +29,7 @@ class Feed(_Shared, Source):
         self.ended = False
 
     def add(self, rows: Any) -> None:
-        self.table = pa.concat_tables([self.table, pa.table(self.emits.to_batch(rows))])
+        self.table = pa.Table.from_batches([*self.table.to_batches(), self.emits.to_batch(rows)])
 
     def partitions(self) -> list[str]:
         return ["feed"]

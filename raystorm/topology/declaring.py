@@ -8,7 +8,7 @@ from typing import Any
 from raystorm.data.schema import Schema, SchemaLike, is_columnar
 from raystorm.errors import DefinitionError
 from raystorm.topology.annotations import annotated_rows
-from raystorm.topology.components import DEFAULT_STREAM, Bolt, Spout, StatefulBolt
+from raystorm.topology.components import DEFAULT_STREAM, BatchBolt, Bolt, Spout, StatefulBolt
 from raystorm.topology.functions import GeneratorSpout, default_name, is_async, is_async_callable
 from raystorm.topology.naming import blaming, check_name
 from raystorm.topology.pickling import pickled
@@ -85,6 +85,8 @@ def check_bolt(code: Bolt, options: Options) -> None:
             raise DefinitionError(f"its {hook} is async, so its execute must be async too")
     if options.rate_per_s is not None and not is_async(code):
         raise DefinitionError("rate_per_s limits async code; make it `async def`")
+    if options.min_batch_rows and not isinstance(code, BatchBolt):
+        raise DefinitionError("min_batch_rows is for batch code; declare it with @rs.batch_bolt")
 
 
 def fresh_copy(code: Any) -> Any:

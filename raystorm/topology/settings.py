@@ -48,6 +48,9 @@ class Options:
     max_pending: int | None = None
     #: Most rows in one batch that a source reads or that batch code is given.
     batch_rows: int | None = None
+    #: Batch code is not called until it has this many rows, or the first has waited `batch_wait_s`.
+    min_batch_rows: int | None = None
+    batch_wait_s: float = 0.1
     #: Most calls of async code in flight, per task.
     max_in_flight: int = 64
     #: Whether async code's output keeps the order of its input. By default only in Trident.
@@ -64,10 +67,14 @@ class Options:
     def __post_init__(self) -> None:
         require_positive(
             self,
-            whole=("parallelism", "max_pending", "batch_rows", "max_in_flight"),
-            real=("tick_s", "timeout_s", "rate_per_s", "num_cpus", "num_gpus"),
+            whole=("parallelism", "max_pending", "batch_rows", "min_batch_rows", "max_in_flight"),
+            real=("tick_s", "timeout_s", "batch_wait_s", "rate_per_s", "num_cpus", "num_gpus"),
         )
         self._check_resources()
+        if (self.min_batch_rows or 0) > (self.batch_rows or math.inf):
+            raise DefinitionError("min_batch_rows is more than batch_rows, which is the most")
+        if self.batch_wait_s is None or self.batch_wait_s == math.inf:
+            raise DefinitionError("batch_wait_s is a number of seconds; rows cannot wait for ever")
         if self.on_error not in ("stop", "dead_letter"):
             raise DefinitionError(f"on_error is 'stop' or 'dead_letter', not {self.on_error!r}")
         if not isinstance(self.transient, tuple):
@@ -107,6 +114,8 @@ class OptionKeywords(TypedDict, total=False):
     timeout_s: float | None
     max_pending: int | None
     batch_rows: int | None
+    min_batch_rows: int | None
+    batch_wait_s: float
     max_in_flight: int
     keep_order: bool | None
     rate_per_s: float | None

@@ -39,7 +39,7 @@ class TableSource(Source):
         self.emits = Schema.of(emits)
         try:
             if table is None:
-                self._table = pa.table(self.emits.rows_to_batch(rows))
+                self._table = pa.Table.from_batches([self.emits.rows_to_batch(rows)])
             else:
                 parts = table.select([n for n in table.schema.names if n in self.emits.fields])
                 conformed = map(self.emits.conform, parts.to_batches())

@@ -1,7 +1,7 @@
 """A DRPC call's typed arguments, from text. Nothing here is ever unpickled."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -33,10 +33,20 @@ class ArgumentParser:
             return ("",)
         if len(texts) > len(names):
             raise self._error(f"got {len(texts)} arguments")
-        for name in names[len(texts) :]:
-            if not self._schema.fields[name].nullable:
+        return self.from_named(zip(names, texts, strict=False))
+
+    def from_named(self, pairs: Iterable[tuple[str, str]]) -> tuple[Any, ...]:
+        """A name and a text for each argument, as in a query string."""
+        texts: dict[str, str] = {}
+        for name, text in pairs:
+            if name in texts:
+                raise self._error(f"got {name!r} twice")
+            texts[name] = text
+        self._check_known(texts)
+        for name, codec in self._schema.fields.items():
+            if name not in texts and not codec.nullable:
                 raise self._error(f"{name!r} is missing")
-        return (*map(self._parse, names, texts), *[None] * (len(names) - len(texts)))
+        return tuple(self._parse(n, texts[n]) if n in texts else None for n in self._schema.names)
 
     def from_object(self, text: str) -> tuple[Any, ...]:
         try:
@@ -45,9 +55,12 @@ class ArgumentParser:
             raise self._error(f"that is not JSON: {error}") from None
         if not isinstance(members, dict):
             raise self._error("give them as a JSON object")
-        for name in members.keys() - self._schema.fields.keys():
-            raise self._error(f"got {name!r}, not one of: {unknown_name(name, self._schema.names)}")
+        self._check_known(members)
         return self._decode(self._schema, text)
+
+    def _check_known(self, names: Iterable[str]) -> None:
+        for name in set(names) - self._schema.fields.keys():
+            raise self._error(f"got {name!r}, not one of: {unknown_name(name, self._schema.names)}")
 
     def _parse(self, name: str, text: str) -> Any:
         """Read it as a JSON value or, as a date must be, as the inside of a JSON string."""

@@ -1,9 +1,10 @@
-"""DRPC over HTTP, with Storm's routes, result shape and errors."""
+"""DRPC over HTTP, by name under /call, and with Storm's routes and result shape under /drpc."""
 
 import asyncio
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol
 
 from aiohttp import web
@@ -74,9 +75,12 @@ def serve_drpc(
 
 
 def drpc_app(callee: Callee, *, timeout_s: float = TIMEOUT_S) -> web.Application:
-    """An application with the `/drpc` routes, to which you can add your own."""
+    """An application with the `/call` and `/drpc` routes, to which you can add your own."""
     answer = _Calls(callee, timeout_s).answer
     app = web.Application(client_max_size=MAX_BODY_BYTES)
+    by_name = partial(answer, by_name=True)
+    app.router.add_post("/call/{function}", by_name)
+    app.router.add_get("/call/{function}", by_name)
     app.router.add_post("/drpc/{function}", answer)
     app.router.add_get("/drpc/{function}", answer)
     app.router.add_get(r"/drpc/{function}/{args:[\s\S]*}", answer)
@@ -88,18 +92,18 @@ class _Calls:
         self._callee, self._timeout_s = callee, timeout_s
         self._held_bytes = 0
 
-    async def answer(self, request: web.Request) -> web.Response:
+    async def answer(self, request: web.Request, *, by_name: bool = False) -> web.Response:
         name = request.match_info["function"]
         try:
             parser = ArgumentParser(name, find_function(self._callee.functions, name).arguments)
             body = await self._body(request) if request.method == "POST" else b""
             with self._holding(len(body)):
-                arguments = _arguments(request, body, parser)
+                arguments = (_named_arguments if by_name else _arguments)(request, body, parser)
                 rows = await self._callee.call_async(name, *arguments, timeout_s=self._timeout_s)
         except CallError as error:
             status, code = _FAILURES.get(type(error), (400, "FAILED_REQUEST"))
             return _json({"error": code, "errorMessage": str(error)}, status)
-        return _json(json_value(rows), 200)
+        return _json(json_value([row._asdict() for row in rows] if by_name else rows), 200)
 
     async def _body(self, request: web.Request) -> bytes:
         size_bytes = request.content_length
@@ -129,16 +133,30 @@ class _Calls:
             self._held_bytes -= size_bytes
 
 
+def _named_arguments(request: web.Request, body: bytes, parser: ArgumentParser) -> tuple[Any, ...]:
+    pairs = [(name, text) for name, text in request.query.items() if name != "token"]
+    if body and pairs:
+        raise ArgumentError("give the arguments in the query string or in the body, not in both")
+    return parser.from_object(_text_of(body)) if body else parser.from_named(pairs)
+
+
+def _text_of(body: bytes) -> str:
+    try:
+        return body.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ArgumentError("the body is not UTF-8") from None
+
+
 def _arguments(request: web.Request, body: bytes, parser: ArgumentParser) -> tuple[Any, ...]:
     if request.query.keys() - {"token"}:
         # To ignore it would answer for another argument than the one that was meant.
-        raise ArgumentError("a call has no query string; in an argument, write ? as %3F")
+        raise ArgumentError(
+            "/drpc takes no query string; in an argument, write ? as %3F. "
+            "To name the arguments, use /call/FUNCTION?NAME=VALUE"
+        )
     if request.method != "POST":
         return parser.from_text(request.match_info.get("args", ""))
-    try:
-        text = body.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ArgumentError("the body is not UTF-8") from None
+    text = _text_of(body)
     if request.content_type == TEXTS:
         return parser.from_texts(_texts(text))
     if request.content_type == "application/json" and not parser.is_untyped:

@@ -25,3 +25,22 @@ def test_a_wrong_table_stops_the_topology_without_a_traceback(table, emits, mess
     with pytest.raises(rs.TopologyError, match=message) as caught, simulation:
         simulation.drain()
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "lookup", "misses"),
+    [
+        ("lands", trident.TableLookup("lands", {"land": str}), [(3, None)]),
+        ("sql", trident.SqlLookup("SELECT land FROM lands WHERE id = ?", {"land": str}), []),
+        ("lands", rs.DatabaseLookup("no.db", "lands", key="id", emits={"land": str}), [(3, None)]),
+    ],
+)
+def test_rows_stand_in_for_a_lookup_wherever_it_is_used(name, lookup, misses):
+    app = trident.Topology("t")
+    found = app.stream([1, 2, 3], emits={"who": int}).state_query(lookup, "who")
+    app.drpc("land", who=int).state_query(lookup, "who")
+    rows = [(1, "se"), {"who": 2, "land": "no"}]
+    with Simulation(app, replace={name: rows}, collect=[found]) as simulation:
+        simulation.drain()
+        assert simulation.output(found) == [(1, "se"), (2, "no"), *misses]
+        assert simulation.call("land", 2) == [(2, "no")]

@@ -62,9 +62,9 @@ def server(callee):
         yield started
 
 
-def ask(server, path, body=None, headers=None):
+def ask(server, path, body=None, headers=None, route="drpc"):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)
-    connection.request("GET" if body is None else "POST", f"/drpc/{path}", body, headers or {})
+    connection.request("GET" if body is None else "POST", f"/{route}/{path}", body, headers or {})
     response = connection.getresponse()
     answer = json.loads(response.read(), parse_constant=pytest.fail)
     connection.close()
@@ -102,6 +102,33 @@ def test_several_arguments_are_a_json_object(server):
     order = '{"item": "007", "price": 0.1, "on": "2024-05-01"}'
     _, [[item, price, on]] = ask(server, f"order/{quote(order)}")
     assert (item, Decimal(price), on) == ("007", Decimal("0.1"), "2024-05-01")
+
+
+def test_a_call_by_name_is_answered_by_name(server):
+    _, [order] = ask(server, "order?price=0.1&item=a+%26+b&token=unasked", route="call")
+    assert order | {"price": Decimal(order["price"])} == {
+        "item": "a & b",
+        "price": Decimal("0.1"),
+        "on": None,
+    }
+    assert ask(server, "invert", '{"n": 4}', route="call") == (200, [{"inverse": 0.25}])
+    assert ask(server, "invert?n=2", "", route="call") == (200, [{"inverse": 0.5}])
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("invert", None, "'n' is missing"),
+        ("invert?n=1&n=2", None, "'n' twice"),
+        ("invert?n=four", None, "'n' is declared int"),
+        ("order?item=a&prise=1", None, "Did you mean 'price'"),
+        ("invert?n=1", '{"n": 2}', "not in both"),
+    ],
+)
+def test_a_bad_call_by_name_says_why(server, path, body, cause):
+    status, answer = ask(server, path, body, route="call")
+    assert status == 400
+    assert cause in answer["errorMessage"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Looks rows up in a user's table."""
 
+import re
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -22,6 +23,7 @@ class DatabaseLookup(Lookup):
         self, database: Database, table: TableName, *, key: str | Sequence[str], emits: SchemaLike
     ) -> None:
         self._address = Address.of(database, table)
+        self.default_name = re.sub(r"\W", "_", table if isinstance(table, str) else table[-1])
         self.on_driver_node = self._address.is_file
         self._key = [key] if isinstance(key, str) else list(key)
         self.emits = nullable(Schema.of(emits))

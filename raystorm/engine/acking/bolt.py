@@ -20,6 +20,7 @@ from raystorm.engine.user_code.async_calls import BLOCKED_LOOP, AsyncCalls
 from raystorm.engine.user_code.collector import NO_PARENT, WHOLE_INPUT, Collector, Emission, Outlets
 from raystorm.engine.user_code.failures import OverdueError, describe_rows, user_traceback
 from raystorm.engine.user_code.invoker import Invoker
+from raystorm.engine.user_code.min_batch import MinBatch
 from raystorm.engine.user_code.retry import retry
 from raystorm.engine.user_code.runner import Runner
 from raystorm.errors import EmitError, Fail
@@ -64,6 +65,7 @@ class BoltOperator(Operator):
             self._invoker.before_call = self._unacked.add
         #: Explicit anchors named since the last delivery. Parent code `NO_PARENT - 1 - k` is k's.
         self._anchors: list[list[tuple[Lineage, Trees]]] = []
+        self._min_batch = MinBatch(options, task.host.now)
         #: The rest of the input being processed, and its edge.
         self._unfinished: tuple[Input, int] | None = None
         #: Held inputs that failed on their last try, until the call that failed them returns.
@@ -89,12 +91,24 @@ class BoltOperator(Operator):
             self._next_tick = self._polled_at + self._options.tick_s
 
     def can_take(self, channel: int) -> bool:
-        busy = self._unfinished or self._due_barrier or (self._async and not self._async.has_room)
+        has_a_batch = self._min_batch and self._min_batch.due <= self._task.host.now()
+        return self._has_room and not (has_a_batch or self._due_barrier)
+
+    @property
+    def _has_room(self) -> bool:
+        busy = self._unfinished or (self._async and not self._async.has_room)
         return not (busy or self._task.router.is_blocked())
 
     def on_data(self, channel: int, given: Input, edge_id: int) -> None:
         if self._closed:
             return
+        if self._options.min_batch_rows:
+            close = partial(self._task.ack_buffer.close_edge, given.tag, edge_id)
+            self._min_batch.add(given, close)
+        else:
+            self._start(given, edge_id)
+
+    def _start(self, given: Input, edge_id: int) -> None:
         if self._async is None:
             self._unfinished = given, edge_id
             return
@@ -127,13 +141,18 @@ class BoltOperator(Operator):
         if host.now() >= self._next_tick:
             self._tick()
         due = NEVER
-        blocked = router.is_blocked()
+        blocked, min_batch = router.is_blocked(), self._min_batch
+        if self._has_room and (given := min_batch.take(at_once=bool(self._due_barrier))):
+            self._start(given, self._task.ack_buffer.open_edge(given.tag))
         if self._async is not None:
             due = self._async.poll(may_start=not blocked)
         elif self._unfinished and not blocked:
             self._continue(*self._unfinished)
             due = host.now() if self._unfinished else NEVER
-        if self._due_barrier and (self._async is None or self._async.is_idle):
+        if min_batch and self._has_room:
+            due = min(due, host.now() if self._due_barrier else min_batch.due)
+        is_idle = self._async.is_idle if self._async is not None else not self._unfinished
+        if self._due_barrier and is_idle and not min_batch:
             self._barrier(self._due_barrier)
             due = host.now()
         self._advance_hold_clock()

@@ -83,6 +83,8 @@ class Roles:
     writers: frozenset[str]
     #: A source may have rows after it has ended, as when dead letters are released.
     may_revive: bool
+    #: How long a transaction stays open after its first row, for batch code to fill a batch.
+    linger_s: float = 0.0
 
 
 @dataclass
@@ -424,10 +426,12 @@ class Transactions(Guarantee):
             self._due_at |= {name: max(self._due_at[name], now + _IDLE_S) for name in current.asked}
             current.asked.clear()
             return min(self._ask_due_sources(current), next_timer_at)
+        if not current.is_empty and not self._behind and len(self._in_flight) == 1:
+            seal_at = self._sealed_at + _SHORTEST_S * self._host.patience
+        if self._roles.linger_s and not (current.is_due or self.has_ended):
+            seal_at = max(seal_at, current.filling_since + self._roles.linger_s)
         if current.is_full or current.is_replay or current.asked or not self._is_active:
             seal_at = now
-        elif not current.is_empty and not self._behind and len(self._in_flight) == 1:
-            seal_at = self._sealed_at + _SHORTEST_S * self._host.patience
         if now < seal_at:
             return min(seal_at, next_due, next_timer_at)
         current.sealed_at = self._sealed_at = now

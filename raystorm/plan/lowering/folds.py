@@ -14,8 +14,10 @@ from raystorm.data.nullable import optional
 from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
 from raystorm.expressions.builder import Expr
-from raystorm.operators.aggregators import Aggregator, BuiltIn, Combiner, Reducer
+from raystorm.operators.aggregators import Aggregator, BuiltIn, Combiner, Operands, Reducer
+from raystorm.operators.order import NumberRows
 from raystorm.operators.row_folds import GroupedRows
+from raystorm.plan import clocks
 from raystorm.plan.logical import Aggregators, Select
 from raystorm.plan.lowering import rows, schemas
 from raystorm.plan.lowering.flow import Flow
@@ -31,10 +33,12 @@ def fold_of(
     for aggregator in general:
         if not isinstance(aggregator, Aggregator):
             raise DefinitionError(f"give {aggregator!r} a field name, as in total=trident.Sum('x')")
-    flow, measures, reducers = _with_operands(flow, named), {}, {}
+    built_in = {name: each for name, each in named.items() if isinstance(each, BuiltIn)}
+    flow, order = _with_order(_with_operands(flow, built_in), built_in)
+    measures, reducers = {}, {}
     for name, aggregator in named.items():
         if isinstance(aggregator, BuiltIn):
-            measures[name] = _measure(name, aggregator, flow)
+            measures[name] = _measure(name, aggregator, flow, order)
             continue
         if not isinstance(aggregator, Combiner | Reducer):
             raise DefinitionError(
@@ -54,24 +58,37 @@ def fold_of(
     return flow, fold, reducers
 
 
-def _with_operands(flow: Flow, named: Mapping[str, Any]) -> Flow:
+def _with_operands(flow: Flow, named: Mapping[str, BuiltIn]) -> Flow:
     trees = {
-        _operand(name): each.field.tree
-        for name, each in named.items()
-        if isinstance(each, BuiltIn) and isinstance(each.field, Expr)
+        _hidden(name, role): operand.tree
+        for name, aggregator in named.items()
+        for role, operand in aggregator.operands.items()
+        if isinstance(operand, Expr)
     }
     return rows.select(Select(trees, keeps_others=True), flow) if trees else flow
 
 
-def _operand(name: str) -> str:
-    return f"__{name}"
+def _with_order(flow: Flow, named: Mapping[str, BuiltIn]) -> tuple[Flow, tuple[str, ...]]:
+    if not any(each.is_ordered for each in named.values()):
+        return flow, ()
+    step = NumberRows(clocks.time_of(flow.nodes, flow.label))
+    schema = Schema(flow.node.schema.fields | step.added.fields)
+    return flow.then("order", step, schema, keeps_keys=True), step.added.names
 
 
-def _measure(name: str, aggregator: BuiltIn, flow: Flow) -> Measure:
-    if isinstance(aggregator.field, Expr):
-        return aggregator.measure(flow.node.schema, _operand(name))
-    flow.check_fields(name, [aggregator.field] if aggregator.field else [])
-    return aggregator.measure(flow.schema, aggregator.field or "")
+def _hidden(name: str, role: str) -> str:
+    return f"__{name}" if role == "value" else f"__{name}.{role}"
+
+
+def _measure(name: str, aggregator: BuiltIn, flow: Flow, order: tuple[str, ...]) -> Measure:
+    operands = aggregator.operands
+    flow.check_fields(name, [each for each in operands.values() if not isinstance(each, Expr)])
+    fields = {
+        role: _hidden(name, role) if isinstance(operand, Expr) else operand
+        for role, operand in operands.items()
+    }
+    by = (fields["by"],) if "by" in fields else order if aggregator.is_ordered else ()
+    return aggregator.measure(Operands(flow.node.schema, fields.get("value", ""), by))
 
 
 def _combined(

@@ -105,11 +105,11 @@ def _only_source(flow: Flow) -> str:
         raise DefinitionError("it is for the rows of one source; call it before any merge or join")
     for node in nodes.upstream_of(flow.label):
         step = node.step
-        waits = isinstance(step, Apply) and is_async(step.code)
+        waits = isinstance(step, Apply) and (is_async(step.code) or step.wait_s)
         if waits or step.commits or isinstance(step, Repartition | Gathering | Folding):
             raise DefinitionError(
                 f"after {node.name!r} the rows are no longer in their partition's order; call it "
-                "before any repartition, aggregate or async function"
+                "before any repartition, aggregate, async function or min_batch_rows"
             )
     return min(sources)
 
