@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
 import pyarrow as pa
@@ -88,6 +88,8 @@ class RayHost:
         self.loop = Loop()
         self.wake = self.loop.wake
         self._decoder = Decoder()
+        #: Ray builds a method's object anew at each attribute access, so `deliver` is kept too.
+        self._links: dict[Handle, tuple[Any, Encoder]] = {}
         self._statistics: int | None = None
         self._last_calls: dict[Handle, ray.ObjectRef[None]] = {}
 
@@ -115,11 +117,15 @@ class RayHost:
         self.in_background(repeat).wake()
 
     def send(self, handle: Handle, envelope: Envelope) -> None:
-        deliver, encoder = _link_to(handle)
+        link = self._links.get(handle)
+        deliver, encoder = link or self._links.setdefault(handle, (handle.deliver, Encoder()))
         for arguments in encoder.calls(envelope):
             call = deliver.remote(*arguments)
         if envelope.sequence is not None:
             self._last_calls[handle] = call
+
+    def disconnect(self, handle: Handle) -> None:
+        self._links.pop(handle, None)
 
     def in_background(self, work: Callable[[], float]) -> Loop:
         loop = Loop()
@@ -154,12 +160,6 @@ class RayHost:
     def _forget_call(self, handle: Handle, call: "ray.ObjectRef[None]") -> None:
         if self._last_calls.get(handle) is call:
             del self._last_calls[handle]
-
-
-@lru_cache(maxsize=1024)
-def _link_to(handle: Handle) -> tuple[Any, Encoder]:
-    # Ray builds a method's object anew at each attribute access.
-    return handle.deliver, Encoder()
 
 
 def _raise(error: BaseException) -> None:

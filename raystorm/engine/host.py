@@ -47,6 +47,9 @@ class Host(Protocol):
     def send(self, handle: Handle, envelope: Envelope) -> None:
         """Deliver in order, or not at all. Never blocks."""
 
+    def disconnect(self, handle: Handle) -> None:
+        """Nothing more will be sent to it, so whatever is kept for the link can be freed."""
+
     def pause(self, seconds: float) -> None:
         """Block the calling thread."""
 

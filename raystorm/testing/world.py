@@ -211,6 +211,9 @@ class SimulatedHost:
     def note_call(self, note: CallNote | None) -> None:
         self._note = note
 
+    def disconnect(self, handle: Handle) -> None:
+        pass
+
     def send(self, handle: Handle, envelope: Envelope) -> None:
         world, faults = self.world, self.world.faults
         if world.random.random() < faults.loss:

@@ -1,13 +1,19 @@
 """Envelopes between two ends of a link, with no Ray between them."""
 
+import os
 import random
+from pathlib import Path
+from unittest.mock import Mock
 
 import pyarrow as pa
 import pytest
+import ray
 
 from raystorm.cluster import shared_memory
+from raystorm.cluster.host import RayHost
 from raystorm.cluster.serialization import Decoder, Encoder
-from raystorm.engine.messages import Data, Envelope
+from raystorm.engine.messages import Data, Envelope, Peer
+from raystorm.engine.transport.links import Transport
 from raystorm.topology.graph import TaskId
 
 needs_sharing = pytest.mark.skipif(not shared_memory.IS_SUPPORTED, reason="Linux only")
@@ -51,3 +57,22 @@ def test_a_receiver_on_another_machine_gets_its_batches_in_the_calls(monkeypatch
     for sequence in range(3):
         envelope = envelope_of(sequence, bytes([sequence]) * 500_000)
         assert numbered(decoder, encoder.calls(envelope)) == [envelope]
+
+
+@needs_sharing
+def test_the_memory_shared_with_a_task_is_freed_when_it_is_replaced_or_removed(monkeypatch):
+    monkeypatch.setattr(ray, "get_runtime_context", Mock())
+    transport, receiver = Transport(RayHost(), TaskId("sender", 0), 0), TaskId("receiver", 0)
+    before = shared_files()
+    for incarnation in range(3):
+        transport.set_peers({receiver: Peer(incarnation, Mock())})
+        transport.add(receiver, *envelope_of(0, bytes(50_000)).messages)
+        transport.flush()
+        assert len(shared_files() - before) == 1
+    transport.keep_only([])
+    assert not shared_files() - before
+
+
+def shared_files():
+    targets = map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    return {target for target in targets if "memfd:raystorm" in target}

@@ -38,6 +38,7 @@ class Transport:
                 self.peers[task] = peer
                 if known is not None:
                     replaced.append(task)
+                    self._host.disconnect(known.handle)
                     self._sent[task] = self._received[task] = 0
                     self._waiting.pop(task, None)
         return replaced
@@ -46,6 +47,7 @@ class Transport:
         """Forget the peers that a rebalance removed, and say which they were."""
         removed = [task for task in self.peers if task not in tasks]
         for task in removed:
+            self._host.disconnect(self.peers[task].handle)
             for table in (self.peers, self._sent, self._received, self._waiting):
                 table.pop(task, None)
         return removed
