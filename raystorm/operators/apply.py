@@ -140,8 +140,8 @@ class Apply(Step):
             self.context.done(scope)
 
     @property
-    def adds_no_rows(self) -> bool:
-        return self.emits is None or self._is_plain_map
+    def is_one_for_one(self) -> bool:
+        return self.mode == "peek" or self._is_plain_map
 
     @property
     def _is_plain_map(self) -> bool:

@@ -110,6 +110,11 @@ class Step:
     def has_room(self) -> bool:
         return True
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has rows waiting that no other task could take."""
+        return False
+
     def poll(self) -> float:
         return NEVER
 

@@ -11,6 +11,8 @@ are gathered before they are split, at most until their transaction ends.
 from collections import deque
 from collections.abc import Set
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -52,7 +54,8 @@ class Exchange(Step):
         self._is_shuffle = isinstance(self.grouping, Shuffle)
         #: This task's rows, oldest first. None stands for the end of a scope.
         self._backlog: deque[tuple[Scope, pa.RecordBatch | None]] = deque()
-        self._gathered: dict[Scope, list[pa.RecordBatch]] = {}
+        #: In the order pushed, even across scopes.
+        self._gathered: list[tuple[Scope, pa.RecordBatch]] = []
         self._gathered_rows = self._gathered_bytes = 0
         self._gather_until = NEVER
         self._enough_bytes = min(_SHARE_BYTES * task.context.task_count, _MAX_GATHERED_BYTES)
@@ -65,12 +68,17 @@ class Exchange(Step):
     def has_room(self) -> bool:
         return not self._backlog
 
+    @property
+    def is_behind(self) -> bool:
+        # A shuffle's backlog could go to any task.
+        return bool(self._backlog) and not self._is_shuffle
+
     def push(self, scope: Scope, port: int, batch: pa.RecordBatch) -> None:
         if self._is_shuffle:
             self._keep(scope, batch)
             return
         host = self._task.host
-        self._gathered.setdefault(scope, []).append(batch)
+        self._gathered.append((scope, batch))
         self._gathered_rows += len(batch)
         self._gathered_bytes += batch.nbytes
         self._gather_until = min(self._gather_until, host.now() + _GATHER_S * host.patience)
@@ -97,13 +105,13 @@ class Exchange(Step):
         self._advance()
 
     def _split(self) -> None:
-        gathered, self._gathered = self._gathered, {}
+        gathered, self._gathered = self._gathered, []
         self._gathered_rows = self._gathered_bytes = 0
         self._gather_until = NEVER
         router = self._task.router
-        for scope, parts in gathered.items():
+        for scope, parts in groupby(gathered, itemgetter(0)):
             if not self.context.stage.is_stale(scope):
-                batch = batches.concat(parts)
+                batch = batches.concat([part for _, part in parts])
                 tasks = direct_tasks(router, self.receiver, scope, len(batch))
                 if (own := router.exchange(self.receiver, batch, scope, tasks)) is not None:
                     self._keep(scope, own)
@@ -146,7 +154,7 @@ class Exchange(Step):
         if work_s <= 0 or work_s <= batch.nbytes / _COPY_BYTES_PER_S:
             return batch, slice_s
         if self._is_shuffle and task.router.has_idle_sibling(self.receiver):
-            keeps_up = not self.context.stage.is_behind
+            keeps_up = not (self.context.stage.is_behind or task.inbox.has_backlog)
             batch = batch.slice(
                 task.router.offload(self.receiver, batch, scope, keeps_share=keeps_up)
             )

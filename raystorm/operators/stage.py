@@ -110,7 +110,6 @@ class Stage(Operator):
             streams = set(placed.channels).union(*(streams for _, streams in below))
             self._reach[placed.name] = [placed.step, *steps.values()], streams
         reads = {p.name: p.step for p in code.steps if isinstance(p.step, Read)}
-        self._reads = list(reads.values())
         self._sources = SourceReports(task, reads)
         self._contexts = {name: task.for_step(name) for name in task.component.steps}
         for placed in code.steps:
@@ -130,7 +129,7 @@ class Stage(Operator):
 
     @property
     def is_behind(self) -> bool:
-        return any(read.is_behind for read in self._reads)
+        return any(step.is_behind for step in self._steps)
 
     @property
     def snapshots(self) -> tuple[TimeSnapshot, TimeSnapshot]:

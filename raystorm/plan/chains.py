@@ -15,12 +15,13 @@ from raystorm.topology.groupings import Shuffle
 def is_spread_already(node: Node, nodes: Nodes, stage_of: Mapping[str, str]) -> bool:
     """Whether this is a shuffle whose rows an earlier one has shared out among the same tasks.
 
-    That one weighs all the work after it, so only a step that adds rows can undo the balance.
+    That one weighs all the work after it, so only a step that adds or drops rows can undo the
+    balance.
     """
     if not _is_shuffle(node):
         return False
     earlier = nodes[node.inputs[0]]
-    while _adds_no_rows(earlier):
+    while _is_one_for_one(earlier):
         earlier = nodes[earlier.inputs[0]]
     return _is_shuffle(earlier) and stage_of[earlier.name] == stage_of[node.name]
 
@@ -45,8 +46,8 @@ def _is_shuffle(node: Node) -> bool:
     return isinstance(node.step, Repartition) and node.step.grouping == Shuffle()
 
 
-def _adds_no_rows(node: Node) -> bool:
-    return isinstance(node.step, Apply) and _is_row_function(node) and node.step.adds_no_rows
+def _is_one_for_one(node: Node) -> bool:
+    return isinstance(node.step, Apply) and _is_row_function(node) and node.step.is_one_for_one
 
 
 def _is_row_function(node: Node) -> bool:

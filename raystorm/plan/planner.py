@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from raystorm.data.schema import Schema
-from raystorm.operators.aggregate import Combine, Folding
+from raystorm.operators.aggregate import AggregateRows, Combine, Folding
 from raystorm.operators.apply import Apply
 from raystorm.operators.base import Step
 from raystorm.operators.exchange import Exchange
@@ -18,7 +18,7 @@ from raystorm.plan.chains import chained, is_spread_already
 from raystorm.plan.fusion import fuse
 from raystorm.plan.physical import Node, Nodes
 from raystorm.topology.graph import COORDINATOR, Component, Edge
-from raystorm.topology.groupings import Global
+from raystorm.topology.groupings import Global, RoundRobin, Shuffle
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ def plan(
     stages = fuse(nodes, default_parallelism, overrides, on_cluster=on_cluster)
     stage_of = {name: stage.name for stage in stages for name in stage.steps}
     options = {stage.name: stage.options for stage in stages}
+    nodes = _with_even_shuffles(nodes, stage_of)
     moving = [
         name
         for name, node in nodes.items()
@@ -66,6 +67,21 @@ def plan(
         components[stage] = Component(stage, options[stage], streams, steps=steps)
         code[stage] = StageCode(tuple(placed[name] for name in names), entrances)
     return Plan(components, tuple(edges), code, stage_of)
+
+
+def _with_even_shuffles(nodes: Nodes, stage_of: Mapping[str, str]) -> Nodes:
+    """A shuffle within a stage goes by how long its rows take, so it cannot weigh a step that only
+    gathers them until the transaction ends. Before one that then calls user code, it deals evenly.
+    """
+    rewritten = Nodes(nodes)
+    pending = [node for node in nodes.values() if isinstance(node.step, AggregateRows)]
+    while pending:
+        node = pending.pop()
+        if not isinstance(node.step, Repartition):
+            pending += [nodes[name] for name in node.inputs]
+        elif node.step.grouping == Shuffle() and stage_of[node.name] == stage_of[node.inputs[0]]:
+            rewritten[node.name] = replace(node, step=replace(node.step, grouping=RoundRobin()))
+    return rewritten
 
 
 def _with_exchanges(
