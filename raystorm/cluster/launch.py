@@ -116,8 +116,12 @@ def collect(stream: Any, **options: Any) -> pa.Table:
     """Run a stream's topology until its input ends, and return the stream's rows.
 
     In Trident, an aggregate, a join or `first_n` then ranges over the whole input. With no `space`
-    it starts afresh, even on a cluster.
+    it starts afresh, even on a cluster. Given a persistent aggregate, it returns the whole state.
     """
+    if hasattr(stream, "new_values"):
+        with _start(stream.topology, (), lasts_on_cluster=False, **options) as running:
+            running.wait()
+            return running.state(stream).table()
     topology = stream.topology.for_whole_input(stream)
     with _start(topology, (stream,), lasts_on_cluster=False, **options) as running:
         running.wait()

@@ -84,6 +84,11 @@ class SpaceStream(Source):
         offsets = {int(name): at for name, at in positions.items() if at is not None}
         self._stream.commit(*self._reader, offsets)
 
+    def read_only(self, space: Space | None) -> Source:
+        if not (space := self._space if self._has_own_space else space):
+            raise DefinitionError(f"to look at stream {self._name!r}, pass the space= that has it")
+        return _UnregisteredStream(self._name, self.emits, space=space, follow=not self.bounded)
+
     def keeps_position(self, partition: str) -> bool:
         return True
 
@@ -113,6 +118,29 @@ class SpaceStream(Source):
     def _note_ends(self, stream: Stream) -> None:
         if self.bounded:
             self._ends = [span.end for span in stream.spans()]
+
+
+class _UnregisteredStream(SpaceStream):
+    """Reads from the oldest row without becoming a reader, so it neither keeps nor frees a row."""
+
+    def prepare(self, context: Context) -> None:
+        self._stream = self._open_stream()
+
+    def open(self, partition: str, position: Position) -> Reader:
+        assert self._stream is not None
+        index = int(partition)
+        offset = max(position or 0, self._stream.spans()[index].start)
+        cursor = self._stream.cursor(index, offset, self.emits)
+        return _StreamReader(cursor, None if self._ends is None else self._ends[index])
+
+    def commit(self, positions: Mapping[str, Position]) -> None:
+        pass
+
+    def _open_stream(self) -> Stream:
+        assert self._space is not None
+        stream = self._space.stream(self._name)
+        stream.check_readable(self.emits)
+        return stream
 
 
 class _StreamReader(Reader):

@@ -70,6 +70,8 @@ class Codec:
     #: An expression in `{0}` that is true only of values which `check` would give back as they are.
     quick_test = "False"
     default: Default | None = None
+    #: Inferred from a file's column. Later files must have it too, and its `007` is not a number.
+    is_inferred_column = False
 
     def __init__(self, arrow: pa.DataType, label: str, nullable: bool) -> None:
         self.arrow = arrow
@@ -81,7 +83,7 @@ class Codec:
     @property
     def is_required(self) -> bool:
         """Whether a record that is decoded must have this field."""
-        return not (self.nullable or self.default)
+        return not self.default and (self.is_inferred_column or not self.nullable)
 
     def with_default(self, default: Default) -> Self:
         codec = copy.copy(self)

@@ -60,6 +60,8 @@ class ColumnConverter:
             raise EmitError("cannot be null")
         if column.null_count == len(column):
             return codec.checked_to_array([None] * len(column))
+        if may_be_codes(codec) and column.type in _TEXT:
+            _refuse_codes(column.cast(pa.string()))
         if _types.is_nested(column.type):
             if not column.null_count:
                 return self._nested(column, codec)
@@ -178,6 +180,17 @@ def parsed_by_arrow(codec: Codec, spelling: Spelling) -> pa.DataType:
     """The type to ask of Arrow's CSV reader for this field: its own if that is safe, else text."""
     kind = codec.arrow
     return kind if _casts_from_text(kind, spelling) or _types.is_timestamp(kind) else pa.string()
+
+
+def may_be_codes(codec: Codec) -> bool:
+    """Whether it was taken for integers, though it may be of postcodes or the like."""
+    return codec.is_inferred_column and _types.is_integer(codec.arrow)
+
+
+def _refuse_codes(texts: pa.Array) -> None:
+    suspects = texts.filter(pc.starts_with(pc.ascii_ltrim_whitespace(texts), "0"))
+    if codes := suspects.filter(pc.match_substring_regex(suspects, r"^ *0\d")):
+        raise EmitError(f"got {codes[0].as_py()!r}, which as an int would lose its leading zero")
 
 
 def is_in_calendar(column: pa.Array) -> bool:

@@ -1,5 +1,6 @@
 """The simplest source to write: one that is asked for each transaction's rows."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum
@@ -7,6 +8,7 @@ from typing import Any
 
 from raystorm.data.schema import SchemaLike
 from raystorm.errors import DefinitionError
+from raystorm.space.space import Space
 from raystorm.topology.context import Context
 from raystorm.topology.declaring import as_spout
 from raystorm.topology.sources import Replay, Source
@@ -55,6 +57,12 @@ class BatchSpout(ABC):
 
     def ack(self, txid: int) -> None:  # noqa: B027 - optional
         """This transaction, and every earlier one, is committed. A crash may skip or repeat it."""
+
+    def read_only(self, space: Space | None) -> "BatchSpout":
+        """See `Source.read_only`. By default the copy is never acked."""
+        spout = copy.copy(self)
+        spout.ack = lambda txid: None  # type: ignore[method-assign]
+        return spout
 
     def close(self) -> None:  # noqa: B027 - optional
         """Called on an orderly stop."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raystorm.data.schema import Schema
@@ -17,6 +17,7 @@ from raystorm.operators.windows.stamping import Stamp
 from raystorm.plan import logical, planner, rewrites, whole_input
 from raystorm.plan.clocks import timing_of, with_gates_set
 from raystorm.plan.explain import describe
+from raystorm.plan.inferred import with_stored_schemas
 from raystorm.plan.logical import LogicalPlan, NodeId
 from raystorm.plan.lowering.lower import Lowering, lower
 from raystorm.plan.parallelism import can_use_all_cores
@@ -61,6 +62,7 @@ def explain(job: Job) -> str:
 
 def compile_job(job: Job, space: Space, *, on_cluster: bool) -> Graph:
     started_at = time.time()
+    job = replace(job, plan=with_stored_schemas(job.plan, space))
     as_written, nodes, collected = _physical(job)
     tasks = job.parallelism or 1
     planned = planner.plan(nodes, collected, tasks, on_cluster=on_cluster)

@@ -55,13 +55,19 @@ def files_bucket(topology: str) -> str:
     return f"{main_bucket(topology)}/files"
 
 
+def schemas_bucket(topology: str) -> str:
+    """Holds `<source>/fields`, for each source that inferred them."""
+    return f"{main_bucket(topology)}/schemas"
+
+
 def times_bucket(topology: str) -> str:
     return f"{main_bucket(topology)}/times"
 
 
 def source_buckets(topology: str) -> list[str]:
     """Those in which each key starts with a source's name and a slash."""
-    return [positions_bucket(topology), times_bucket(topology), files_bucket(topology)]
+    buckets = positions_bucket, times_bucket, files_bucket, schemas_bucket
+    return [bucket(topology) for bucket in buckets]
 
 
 def map_bucket(topology: str, state: str) -> str:

@@ -54,6 +54,8 @@ class Simulation:
     else at the next whole minute of the real one.
     """
 
+    _world_class = World
+
     def __init__(
         self,
         topology: Buildable,
@@ -91,7 +93,7 @@ class Simulation:
         self._error: BaseException | None = None
         #: What the engine would have shown on the terminal: outages, failed rows, deaths.
         self.notices: list[str] = []
-        self._world = World(
+        self._world = self._world_class(
             graph,
             seed=seed,
             faults=faults,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from raystorm.errors import DefinitionError
 from raystorm.space import collected, dead_letters
 from raystorm.space.errors import SpaceError
+from raystorm.space.inferred import InferredSchemas
 from raystorm.space.state_layout import reset_command
 from raystorm.space.transaction_log import TopologyRecords
 from raystorm.topology.functions import GeneratorSpout
@@ -16,6 +17,9 @@ from raystorm.topology.table_source import TableSource
 
 def resumed(graph: Graph) -> Graph:
     """The graph, going on from where earlier runs on its space stopped."""
+    for name, source in graph.sources.items():
+        if inferred := getattr(source, "inferred", None):
+            InferredSchemas(graph.space, graph.name).store(name, inferred)
     if not graph.space.exists():
         return graph
     stored = TopologyRecords(graph.space.records, graph.name)

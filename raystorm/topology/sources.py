@@ -1,5 +1,6 @@
 """Sources: partitioned, resumable inputs, written once for both plain topologies and Trident."""
 
+import copy
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,6 +78,8 @@ class Source(ABC):
     is_auxiliary = False
     #: True if only speed depends on how many tasks read it, so that by default several may.
     reads_in_parallel = False
+    #: Its fields, if it inferred them from its input. They are stored when it first reads.
+    inferred: Schema | None = None
     #: True if `commit` moves the input itself on, so that a run on any space starts after it.
     consumes_input = False
 
@@ -146,6 +149,21 @@ class Source(ABC):
         """A copy that emits only these fields and members of records, if that spares it work."""
         return None
 
+    def with_inferred(self, fields: Schema) -> "Source":
+        """A copy that reads by the fields which an earlier run inferred, or itself if it cannot."""
+        return self
+
+    def read_only(self, space: Space | None) -> "Source":
+        """A copy for a quick look, which leaves its input as it is. By default it never commits.
+
+        `space` is the one that the look names. The copy is then run on a temporary one.
+        """
+        if self.needs_driver:
+            raise DefinitionError("a look would use up this input; look at a copy in a file")
+        source = copy.copy(self)
+        source.commit = lambda positions: None  # type: ignore[method-assign]
+        return source
+
     def commit(self, positions: Mapping[str, Position]) -> None:  # noqa: B027 - optional
         """Every row before these positions is fully processed, and will not be read again."""
 
@@ -170,6 +188,7 @@ class _MappedSource(Source):
         self.emits = self._made = Schema.of(bolt.emits)
         self.replay, self.bounded, self.lag_unit = source.replay, source.bounded, source.lag_unit
         self.announces_changes = source.announces_changes
+        self.inferred = source.inferred
         self._rows_in_per_row_out = 1.0
 
     def __getattr__(self, name: str) -> Any:
@@ -216,6 +235,11 @@ class _MappedSource(Source):
     def prepare(self, context: Context) -> None:
         self._source.prepare(context)
         self._bolt.prepare(context)
+
+    def read_only(self, space: Space | None) -> Source:
+        source = copy.copy(self)
+        source._source = self._source.read_only(space)
+        return source
 
     def commit(self, positions: Mapping[str, Position]) -> None:
         self._source.commit(positions)

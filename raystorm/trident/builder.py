@@ -10,9 +10,10 @@ from raystorm.data.schema import Schema
 from raystorm.engine.transactions.watermarks import AtEnd
 from raystorm.errors import DefinitionError
 from raystorm.operators.base import visible
-from raystorm.plan import compiler
-from raystorm.plan.logical import LogicalPlan, Node, NodeId
-from raystorm.plan.lowering.lower import Lowering
+from raystorm.plan import compiler, looking
+from raystorm.plan.inferred import with_stored_schemas
+from raystorm.plan.logical import LogicalPlan, Node, NodeId, Scan
+from raystorm.plan.lowering.lower import Lowering, lower
 from raystorm.space.defaults import temporary_space
 from raystorm.space.space import Space
 from raystorm.topology.declaring import options_of
@@ -73,6 +74,18 @@ class PlanBuilder:
         whole = copy.copy(self)
         whole._job = dataclasses.replace(self._job, whole=stream.label)
         return whole
+
+    @property
+    def endless_sources(self) -> list[str]:
+        scans = (node for node in self._job.plan.nodes if isinstance(node, Scan))
+        return [scan.name for scan in scans if not scan.source.bounded]
+
+    def read_only(self, stream: "Output", space: Space | None) -> "Output":
+        """For a quick look: the stream, in a topology of only its steps, which commits nothing."""
+        plan = self._job.plan if space is None else with_stored_schemas(self._job.plan, space)
+        plan, part = looking.read_only(plan, self.id_of(stream), space), copy.copy(self)
+        part._job, part.lowering = dataclasses.replace(self._job, plan=plan), lower(plan)
+        return Output(part, NodeId(len(plan.nodes) - 1))
 
     def build(
         self,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from raystorm.data.schema import SchemaLike
+from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError
 from raystorm.expressions.builder import Expr, named_trees
 from raystorm.operators.apply import Mode
@@ -23,14 +23,15 @@ from raystorm.topology import checks, groupings
 from raystorm.topology.functions import default_name
 from raystorm.topology.naming import blaming
 from raystorm.topology.settings import OnError, OptionKeywords
-from raystorm.trident.builder import Output
+from raystorm.trident.builder import Output, PlanBuilder
+from raystorm.trident.looks import Viewable
 
 if TYPE_CHECKING:
     from raystorm.connectors.database.upsert import Upsert
     from raystorm.connectors.files.sink import FileSink
 
 
-class Stream(Output):
+class Stream(Output, Viewable):
     """Rows in transactions or, from `drpc`, in calls. Aggregates and joins range over one of those.
 
     A function is row code or batch code, a plain or async function or an `rs.Bolt`, as in a plain
@@ -299,6 +300,9 @@ class Stream(Output):
         """Make these rows the answer of their DRPC function. It is needed only if that branches."""
         self._then(logical.Reply())
 
+    def _viewed(self) -> tuple[Output, bool]:
+        return self, False
+
     def _then(self, node: logical.Node, *others: "Stream") -> "Stream":
         inputs = tuple(map(self.topology.id_of, (self, *others)))
         return Stream(self.topology, self.topology.add(replace(node, inputs=inputs)))
@@ -427,8 +431,8 @@ class WindowedStream:
 
 
 @dataclass(frozen=True)
-class StateHandle:
-    """A state of the topology, to pass to `state_query` or `Running.state`."""
+class StateHandle(Viewable):
+    """A state of the topology, to pass to `state_query`, `Running.state` or `rs.collect`."""
 
     #: What each commit wrote: for an aggregate, the key and new values of each key it touched.
     new_values: Stream
@@ -436,3 +440,14 @@ class StateHandle:
     @property
     def name(self) -> str:
         return self.new_values.label
+
+    @property
+    def topology(self) -> PlanBuilder:
+        return self.new_values.topology
+
+    @property
+    def schema(self) -> Schema:
+        return self.new_values.schema
+
+    def _viewed(self) -> tuple[Output, bool]:
+        return self.new_values, True

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import zip_longest
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -15,7 +16,7 @@ import pyarrow.csv
 from raystorm.connectors.files.csv_cells import read_cells
 from raystorm.connectors.files.csv_layout import Layout, folded, records_of
 from raystorm.connectors.files.csv_quotes import is_well_quoted
-from raystorm.data.column_conversion import first_error, parsed_by_arrow
+from raystorm.data.column_conversion import first_error, may_be_codes, parsed_by_arrow
 from raystorm.data.conversion import is_bytes
 from raystorm.data.decoding import DecodeError
 from raystorm.data.schema import Schema
@@ -48,6 +49,7 @@ class CsvDecoder:
         self._cell = re.compile(rf'(?:^|{separator})("(?:[^"]|"")*"|[^{separator}]*)')
         #: Tried in turn. One that fails is dropped, since a file's spelling seldom changes.
         self._column_types = [typed, texts]
+        self._watches_zeros = any(map(may_be_codes, present.values()))
 
     def decode(self, data: bytes) -> pa.RecordBatch:
         # Arrow then parses it as one block, and need not look for line ends in quotes.
@@ -55,6 +57,8 @@ class CsvDecoder:
         # Arrow would drop a byte-order mark here, and nowhere else.
         is_plain = not (self._layout.is_padded or data.startswith(codecs.BOM_UTF8))
         if is_plain and is_well_quoted(data, self._layout.separator):
+            if self._watches_zeros and _has_leading_zero(data, self._layout.separator):
+                self._column_types = self._column_types[-1:]
             for kinds in self._column_types:
                 if (batch := self._by_block(data, kinds)) is not None:
                     self._column_types = self._column_types[self._column_types.index(kinds) :]
@@ -168,6 +172,14 @@ class CsvDecoder:
                 row, cause = (0, error) if cells is None else first_error(read, cells)
                 raise DecodeError(lines[row], str(cause), name) from cause
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema.arrow)
+
+
+def _has_leading_zero(data: bytes, separator: str) -> bool:
+    """Never false if a cell starts as 07 does, which Arrow would read as 7 without a word."""
+    octets = np.frombuffer(b"\n" + data, np.uint8)
+    before, after = octets[:-2], octets[2:]
+    starts_cell = (before <= ord('"')) | (before == ord(separator))
+    return bool((starts_cell & (octets[1:-1] == ord("0")) & (after - ord("0") < 10)).any())
 
 
 def _has_blank_row(cells: pa.RecordBatch) -> bool:

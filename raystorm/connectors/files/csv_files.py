@@ -14,9 +14,11 @@ from raystorm.connectors.files.file_bytes import InputFile
 from raystorm.connectors.files.file_source import PathLike
 from raystorm.connectors.files.lines import LineCutter, LineFormat, line_ends
 from raystorm.connectors.files.records import Decoder, RecordFiles, RecordReader
+from raystorm.connectors.files.sampling import as_columns, csv_fields
 from raystorm.connectors.files.storage import S3
 from raystorm.connectors.files.tracker import IfReplaced, Tracking
 from raystorm.data.batches import Indices
+from raystorm.data.codecs import Codec
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
 from raystorm.errors import DefinitionError, InputError
@@ -78,7 +80,8 @@ class CsvFiles(RecordFiles):
 
     Each file's separator and header are found by the names of the fields. `columns` names the
     columns of files that have no header. `decimal` and `day_first` settle what a file leaves
-    unclear, and `time_zone` is that of times which name none.
+    unclear, and `time_zone` is that of times which name none. With no `emits`, the fields are
+    inferred from the files.
     """
 
     _reader = _CsvReader
@@ -86,7 +89,7 @@ class CsvFiles(RecordFiles):
     def __init__(
         self,
         *paths: PathLike,
-        emits: SchemaLike,
+        emits: SchemaLike = None,
         separator: str | None = None,
         columns: Sequence[str] | None = None,
         decimal: DecimalMark | None = None,
@@ -102,11 +105,17 @@ class CsvFiles(RecordFiles):
         s3: S3 | None = None,
     ) -> None:
         line_format = LineFormat(Encoding.of(encoding, errors), max_line_bytes)
-        super().__init__(paths, emits, line_format, Tracking.of(follow, if_replaced, poll_s), s3)
         if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
             raise DefinitionError(f"separator is one ASCII character, not {separator!r}")
         self._separator, self._columns = separator, columns
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
+        super().__init__(paths, emits, line_format, Tracking.of(follow, if_replaced, poll_s), s3)
+
+    def _fields_of(self, files: list[InputFile]) -> dict[str, Codec]:
+        return csv_fields(files, self._format, self._spelling, self._separator, self._columns)
+
+    def _use_inferred(self, fields: Schema) -> None:
+        super()._use_inferred(as_columns(fields))
 
     def _pieces_of(self, file: InputFile) -> Sequence[int]:
         return [0]

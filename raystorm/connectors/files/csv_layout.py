@@ -18,8 +18,8 @@ from raystorm.data.schema import Schema
 from raystorm.data.spelling import Spelling, is_number
 from raystorm.errors import InputError
 
-_SEPARATORS = ",;\t|"
-_MAX_TITLE_ROWS = 50
+SEPARATORS = ",;\t|"
+MAX_TITLE_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def find_layout(
     """The layout of a file that starts with these whole lines, and how many precede its data."""
     wanted = set(map(folded, schema.names))
     best = (-1, 0), ",", list(header or ())
-    for candidate in separator or _SEPARATORS:
-        for lines, cells in islice(records_of(head, candidate, strict=False), _MAX_TITLE_ROWS):
+    for candidate in separator or SEPARATORS:
+        for lines, cells in islice(records_of(head, candidate, strict=False), MAX_TITLE_ROWS):
             score = len(wanted & set(map(folded, set(cells)))), -lines
             if header is not None:
                 score = (len(cells) == len(header), 0)

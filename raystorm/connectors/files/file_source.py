@@ -5,19 +5,23 @@ import shlex
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+from raystorm.connectors.files import hive
 from raystorm.connectors.files.catalog import Catalog, FileRecord, place_of
 from raystorm.connectors.files.file_bytes import ChangedError, InputFile
 from raystorm.connectors.files.file_reader import FileReader, split
+from raystorm.connectors.files.fingerprint import Sample
 from raystorm.connectors.files.lines import reading
 from raystorm.connectors.files.paths import Paths, Pattern, is_within, real_path
 from raystorm.connectors.files.progress import Progress
-from raystorm.connectors.files.storage import S3, at_start, storage_of
+from raystorm.connectors.files.storage import S3, S3_SCHEME, Stat, at_start, storage_of
 from raystorm.connectors.files.tracker import Tracker, Tracking
+from raystorm.data.codecs import Codec
+from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError, InputError
 from raystorm.space.records import GuardError
 from raystorm.space.space import Space
@@ -27,6 +31,7 @@ from raystorm.topology.sources import Placement, Position, Reader, Replay, Sourc
 PathLike = str | os.PathLike[str]
 
 _POLL_S = 0.04
+_SAMPLED_FILES = 8
 _TIDYING_S = 3600.0
 #: What each process makes for itself.
 _CACHED = "_tracker", "_complete"
@@ -38,6 +43,7 @@ class FileSource(Source):
     announces_changes = True
     #: Whether a file of this format can gain rows once some have been read.
     _is_appendable = True
+    _record_noun = "rows"
 
     def __init__(self, names: Sequence[str], tracking: Tracking, s3: S3 | None) -> None:
         self._s3 = s3
@@ -166,6 +172,30 @@ class FileSource(Source):
     def _from_line(self, file: InputFile, line: int | None) -> FileRecord:
         """The file's record, changed so that only that line and later ones are read."""
 
+    def _infer(self, fields_of: Callable[[list[InputFile]], dict[str, Codec]]) -> Schema:
+        """The fields that a few files have, and those that their folders name."""
+        paths = Paths(self._patterns)
+        with at_start():
+            found = paths.on_disk() | paths.in_s3()
+            paths.check(found, may_match_later=self._follow)
+            names = sorted(path for path, stat in found.items() if stat.size)
+            names = names[:: len(names) // _SAMPLED_FILES + 1]
+            fields = fields_of([_Format(self).file_of(_record_of(n, found[n])) for n in names])
+        if not fields:
+            raise DefinitionError(
+                f"{self._patterns[0].given!r} has no {self._record_noun} to infer the fields from; "
+                "give the source emits={'name': type, ...}"
+            )
+        roots = [pattern.start()[0] for pattern in self._patterns]
+        below = [name[len(root) :] for name in names for root in roots if is_within(name, root)]
+        return Schema(fields | {n: c for n, c in hive.fields_of(below).items() if n not in fields})
+
+    def _with_advice(self, problem: str) -> str:
+        if self.inferred is None:
+            return problem
+        problem = problem.replace("is declared", "is inferred as")
+        return f"{problem}. To declare the fields yourself, give the source emits={{'name': type}}"
+
     def _follows(self, file: InputFile) -> bool:
         # A log that rotation has compressed is finished, even if its last line has no line end.
         is_finished = file.record.is_copy and file.record.has_all_pieces
@@ -212,6 +242,13 @@ class FileSource(Source):
             with suppress(GuardError):
                 progress.forget_gone(self._tracker.catalog, time.time())
             self._next_tidying = self._now() + _TIDYING_S if self._context else 0.0
+
+
+def _record_of(path: str, stat: Stat) -> FileRecord:
+    """With a fingerprint, so that the file may grow while it is read."""
+    record = FileRecord("", path, *stat)
+    with reading(path):
+        return record if path.startswith(S3_SCHEME) else record.seen_as(Sample.at(path, stat))
 
 
 class _Format:

@@ -1,8 +1,11 @@
 """Folders called `field=value`, as Hive, Spark and Arrow name the parts of a partitioned table."""
 
+from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
+from raystorm.data.codecs import Codec
 from raystorm.data.conversion import read_column
+from raystorm.data.declarations import codec_for
 from raystorm.data.record_classes import Default
 from raystorm.data.schema import Schema
 from raystorm.data.spelling import Spelling
@@ -39,6 +42,11 @@ def schema_in(path: str, schema: Schema, spelling: Spelling) -> Schema:
             raise InputError(f"its folder's field {name!r} {error}") from None
         fields[name] = codec.with_default(Default(value))
     return Schema(fields)
+
+
+def fields_of(paths: Sequence[str]) -> dict[str, Codec]:
+    """The fields that these paths' folders name. They are text, since 01 may follow 12."""
+    return {name: codec_for(str | None) for path in paths for name in _values_in(path)}
 
 
 def _values_in(path: str) -> dict[str, str | None]:

@@ -7,11 +7,14 @@ from typing import Any, Self
 import pyarrow as pa
 
 from raystorm.connectors.files.encodings import Encoding
+from raystorm.connectors.files.file_bytes import InputFile
 from raystorm.connectors.files.file_source import PathLike
 from raystorm.connectors.files.lines import LineFormat
 from raystorm.connectors.files.records import Decoder, RecordFiles
+from raystorm.connectors.files.sampling import json_fields
 from raystorm.connectors.files.storage import S3
 from raystorm.connectors.files.tracker import IfReplaced, Tracking
+from raystorm.data.codecs import Codec
 from raystorm.data.decoding import JsonLines
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
@@ -23,13 +26,16 @@ class JsonLinesFiles(RecordFiles):
     """A row of the fields in `emits` for each line that is not blank. Paths are as in `TextFiles`.
 
     A missing key has its default or is null, and an extra key is ignored. `decimal`, `day_first`,
-    `time_zone` and `repeated_hour` say how to read text that leaves them unclear.
+    `time_zone` and `repeated_hour` say how to read text that leaves them unclear. With no `emits`,
+    the fields are inferred from the files.
     """
+
+    _record_noun = "lines with a JSON object"
 
     def __init__(
         self,
         *paths: PathLike,
-        emits: SchemaLike,
+        emits: SchemaLike = None,
         decimal: DecimalMark | None = None,
         day_first: bool | None = None,
         time_zone: str | None = None,
@@ -43,8 +49,11 @@ class JsonLinesFiles(RecordFiles):
         s3: S3 | None = None,
     ) -> None:
         line_format = LineFormat(Encoding.of(encoding, errors), max_line_bytes)
-        super().__init__(paths, emits, line_format, Tracking.of(follow, if_replaced, poll_s), s3)
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
+        super().__init__(paths, emits, line_format, Tracking.of(follow, if_replaced, poll_s), s3)
+
+    def _fields_of(self, files: list[InputFile]) -> dict[str, Codec]:
+        return json_fields(files, self._format, self._spelling)
 
     def narrowed(self, fields: Schema) -> Self | None:
         source = copy.copy(self)

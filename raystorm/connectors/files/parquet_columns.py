@@ -80,6 +80,20 @@ class ParquetColumns:
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema.arrow)
 
 
+def schema_of(file: pa.NativeFile, spelling: Spelling) -> pa.Schema:
+    """A file's columns, but for the row numbers that pandas adds."""
+    parquet = pq.ParquetFile(file, coerce_int96_timestamp_unit="us")
+    int96 = {leaf.path for leaf in parquet.schema if leaf.physical_type == "INT96"}
+    fields = []
+    for field in parquet.schema_arrow:
+        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        if pa.types.is_timestamp(kind) and (field.name in int96 or spelling.time_zone):
+            kind = pa.timestamp(kind.unit, kind.tz or "UTC")
+        if not field.name.startswith("__index_level_"):
+            fields.append((field.name, kind))
+    return pa.schema(fields)
+
+
 def _paths(path: str, stored: pa.DataType, codec: Codec) -> Iterator[str]:
     """What to read for a field, which leaves out the members of a record that are not declared."""
     is_record = isinstance(codec, Record) and pa.types.is_struct(stored)

@@ -19,17 +19,20 @@ from raystorm.connectors.files.catalog import FileRecord
 from raystorm.connectors.files.file_bytes import ChangedError, InputFile
 from raystorm.connectors.files.file_source import FileSource, PathLike
 from raystorm.connectors.files.lines import reading
-from raystorm.connectors.files.parquet_columns import ParquetColumns
+from raystorm.connectors.files.parquet_columns import ParquetColumns, schema_of
 from raystorm.connectors.files.repeated_hour import (
     Decode,
     RepeatedHours,
     Surroundings,
 )
+from raystorm.connectors.files.sampling import as_columns
 from raystorm.connectors.files.storage import S3
 from raystorm.connectors.files.tracker import IfReplaced, Tracking
+from raystorm.data.codecs import Codec
+from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.spelling import DecimalMark, RepeatedHour, Spelling
-from raystorm.errors import EmitError, InputError
+from raystorm.errors import DefinitionError, EmitError, InputError
 from raystorm.topology.sources import Position, Reader
 
 #: Stored positions depend on this, so it never changes.
@@ -42,6 +45,7 @@ class ParquetFiles(FileSource):
 
     Paths are as in `TextFiles`. With `follow`, new files are read once they are complete.
     `time_zone` is that of times which are stored without one. Other options are as in `CsvFiles`.
+    With no `emits`, the fields are those of the files.
     """
 
     _is_appendable = False
@@ -49,7 +53,7 @@ class ParquetFiles(FileSource):
     def __init__(
         self,
         *paths: PathLike,
-        emits: SchemaLike,
+        emits: SchemaLike = None,
         decimal: DecimalMark | None = None,
         day_first: bool | None = None,
         time_zone: str | None = None,
@@ -60,8 +64,29 @@ class ParquetFiles(FileSource):
         s3: S3 | None = None,
     ) -> None:
         super().__init__(self._names_of(paths), Tracking.of(follow, if_replaced, poll_s), s3)
-        self.emits = Schema.of(emits)
         self._spelling = Spelling(decimal, day_first, time_zone, repeated_hour)
+        if emits is None:
+            emits = self.inferred = as_columns(self._infer(self._fields_of))
+        self.emits = Schema.of(emits)
+
+    def with_inferred(self, fields: Schema) -> Self:
+        source = self.narrowed(as_columns(fields))
+        source.inferred = fields
+        return source
+
+    def _fields_of(self, files: list[InputFile]) -> dict[str, Codec]:
+        schemas = []
+        for file in files:
+            with reading(file.path):
+                if self._pieces_of(file):
+                    with _arrow_errors(), file.open_for_arrow() as stream:
+                        schemas.append(schema_of(stream, self._spelling))
+        try:
+            unified = pa.unify_schemas(schemas, promote_options="permissive") if schemas else []
+        except pa.ArrowException as error:
+            raise DefinitionError(f"the files disagree, so pass emits=: {error}") from None
+        kinds = {each.name: str if pa.types.is_null(each.type) else each.type for each in unified}
+        return nullable(Schema.of(kinds)).fields
 
     def narrowed(self, fields: Schema) -> Self:
         source = copy.copy(self)

@@ -29,6 +29,7 @@ from raystorm.connectors.files.repeated_hour import (
 from raystorm.connectors.files.segments import SegmentReader, segments_of
 from raystorm.connectors.files.storage import S3
 from raystorm.connectors.files.tracker import Tracking
+from raystorm.data.codecs import Codec
 from raystorm.data.decoding import DecodeError
 from raystorm.data.groups import group_rows
 from raystorm.data.schema import Schema, SchemaLike
@@ -70,7 +71,8 @@ class RecordReader(SegmentReader):
             bad = b"".join(bytes(lines.raw).splitlines()[error.line - 1 : error.line])
             if lines.encoding.errors == "strict" and bad.decode(errors="ignore").encode() != bad:
                 raise DecodeError(line, lines.encoding.problem("the text")) from None
-            raise DecodeError(line, error.problem, error.field) from None
+            problem = self._source._with_advice(error.problem) if error.field else error.problem
+            raise DecodeError(line, problem, error.field) from None
 
     def _decode(self, lines: Lines, hour: RepeatedHour | None) -> pa.RecordBatch:
         if hour not in self._decoders:
@@ -121,9 +123,25 @@ class RecordFiles(FileSource):
         for name in () if self._reads_pipes else self._pipe_paths:
             raise DefinitionError(f"{name!r} is a pipe, and only rs.TextFiles reads those")
         super().__init__([name for name in names if name not in self._pipe_paths], tracking, s3)
-        self.emits = self._schema = Schema.of(emits)
         self._format = line_format
         self._is_raw = False
+        if emits is None:
+            self._use_inferred(self._infer(self._fields_of))
+        else:
+            self.emits = self._schema = Schema.of(emits)
+
+    def with_inferred(self, fields: Schema) -> Self:
+        source = copy.copy(self)
+        # A raw source's decoder is another step, which has its fields already.
+        if not self._is_raw:
+            source._use_inferred(fields)
+        return source
+
+    def _use_inferred(self, fields: Schema) -> None:
+        self.inferred = self.emits = self._schema = fields
+
+    def _fields_of(self, files: list[InputFile]) -> dict[str, Codec]:
+        raise NotImplementedError
 
     def raw(self) -> Self:
         """The same source with its records left as bytes, for `decoder`."""

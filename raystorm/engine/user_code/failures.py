@@ -52,6 +52,13 @@ def describe_rows(schema: Schema, batch: pa.RecordBatch) -> str:
     return first if len(batch) == 1 else f"one of a batch of {len(batch)} that starts with {first}"
 
 
+def _advice(error: BaseException) -> str:
+    """A `Decimal` column has all 38 digits, so Arrow's own arithmetic refuses every one."""
+    if isinstance(error, pa.ArrowInvalid) and "Decimal precision out of range" in str(error):
+        return '. Use an expression, as in with_columns(total=rs.col("price") * rs.col("qty"))'
+    return ""
+
+
 def fatal_error(
     what: str, component: str, error: BaseException, row: str | None = None
 ) -> TopologyError:
@@ -60,7 +67,7 @@ def fatal_error(
     if isinstance(error, InputError):
         fatal = TopologyError(str(error), component=component)
     else:
-        message = f"{what} {summary(error)}"
+        message = f"{what} {summary(error)}{_advice(error)}"
         is_users = error.__traceback__ and not isinstance(error, CrashError)
         where = user_traceback(error) if is_users else None
         fatal = TopologyError(message, component=component, row=row, traceback=where)

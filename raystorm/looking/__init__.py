@@ -1,0 +1,1 @@
+"""A quick look at a stream: it runs in this process, and consumes and commits nothing."""

@@ -1,0 +1,62 @@
+"""Runs a topology in this process, on a temporary space, until it has given enough rows.
+
+It is a simulation on the real clock. The engine sizes transactions by the time that they take, so a
+slow function is then called for few rows.
+"""
+
+import math
+import time
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from raystorm.engine.messages import Status
+from raystorm.testing.simulation import Simulation
+from raystorm.testing.world import World
+from raystorm.topology.graph import Buildable, TaskId
+
+_LONGEST_SLEEP_S = 0.02
+
+
+def rows_of(topology: Buildable, label: str, count: float, wait_s: float) -> pa.Table:
+    """The first rows of a stream, which are fewer if its input ends or the time is up."""
+    with _RealTimeRun(topology, collect=[label], start_time=time.time()) as run:
+        run.until(lambda: len(run.table(label)) >= count, wait_s)
+    table = run.table(label)
+    return table if count == math.inf else table.slice(0, count)
+
+
+def state_of(topology: Buildable, name: str, wait_s: float) -> pa.Table:
+    """A persistent aggregate, once its input has ended or the time is up."""
+    with _RealTimeRun(topology, start_time=time.time()) as run:
+        run.until(lambda: False, wait_s)
+    return run.state(name).table()
+
+
+class _RealTimeWorld(World):
+    """Its clock runs by itself, and can still be put forward."""
+
+    _origin = math.inf
+
+    @property
+    def now(self) -> float:
+        return time.monotonic() - self._origin
+
+    @now.setter
+    def now(self, seconds: float) -> None:
+        self._origin = min(self._origin, time.monotonic() - seconds)
+
+
+class _RealTimeRun(Simulation):
+    _world_class = _RealTimeWorld
+
+    def until(self, has_enough: Callable[[], bool], wait_s: float) -> None:
+        deadline = time.monotonic() + wait_s
+        while self.status is not Status.DRAINED and time.monotonic() < deadline:
+            if has_enough():
+                return
+            time.sleep(min(max(self._world.next_time - self.now, 0), _LONGEST_SLEEP_S))
+            self.advance(0)
+
+    def _on_output(self, task: TaskId, stream: str, batch: pa.RecordBatch) -> None:
+        """Reading takes the time that it takes, so none is added."""

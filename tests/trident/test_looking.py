@@ -1,0 +1,76 @@
+"""A quick look gives a stream's rows, and consumes and commits nothing."""
+
+import pytest
+
+import raystorm as rs
+from raystorm import trident
+from raystorm.testing import Simulation
+
+ROWS = [{"key": "<b>" if n % 2 else "a", "n": n} for n in range(6)]
+
+
+def test_head_gives_the_first_rows_as_a_table():
+    odd = trident.Topology("t").stream(ROWS).filter(rs.col("n") % 2 == 1)
+    head = odd.head(2)
+    assert head == [("<b>", 1), ("<b>", 3)]
+    assert repr(head).split()[:4] == ["key", "n", "str", "int"]
+    assert "<td>&lt;b&gt;</td><td>3</td>" in head._repr_html_()
+    assert head.to_polars()["n"].to_list() == [1, 3]
+    assert odd.to_pandas()["n"].tolist() == [1, 3, 5]
+
+
+def test_frames_keep_objects_and_large_integers():
+    rows = [(2**60 + 1, {1}), (None, None)]
+    stream = trident.Topology("t").stream(rows, emits={"n": int | None, "o": object})
+    assert stream.to_polars().rows() == rows
+    assert stream.to_pandas().iloc[0].tolist() == list(rows[0])
+
+
+def test_aggregates_and_states_are_of_the_whole_input(tmp_path):
+    app = trident.Topology("t")
+    rows = app.stream(ROWS * 5000)
+    rows.write_to(rs.FileSink(tmp_path / "out"))
+    rows.peek(lambda row: pytest.fail("another branch ran"))
+    assert rows.aggregate(n=trident.Count()).head() == [(30_000,)]
+    counts = rows.group_by("key").persistent_aggregate("counts", n=trident.Count())
+    assert counts.to_polars().sort("key").rows() == [("<b>", 15_000), ("a", 15_000)]
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_look_leaves_a_stream_for_its_real_reader(tmp_path):
+    space = rs.Space(tmp_path)
+    inbox = space.stream("orders", {"n": int})
+    inbox.write([1, 2, 3])
+    orders = trident.Topology("t").stream(rs.SpaceStream("orders", {"n": int}))
+    assert orders.head(5, space=space) == [(1,), (2,), (3,)]
+    assert (inbox.count(), inbox.readers()) == (3, [])
+    with pytest.raises(rs.DefinitionError, match="pass the space="):
+        orders.head()
+    with pytest.raises(rs.DefinitionError, match=r"'orders' never ends.*head"):
+        orders.to_polars(space=space)
+    with Simulation(orders.topology, space=space, collect=[orders]) as simulation:
+        simulation.advance(1)
+        assert len(simulation.output(orders)) == 3
+
+
+class Endless(rs.Source, rs.Reader):
+    emits = {"n": int}
+    bounded = False
+    position = 0
+
+    def partitions(self):
+        return ["0"]
+
+    def open(self, partition, position):
+        return self
+
+    def read(self, max_rows, until=None):
+        self.position += 1
+        return [self.position - 1]
+
+    def commit(self, positions):
+        pytest.fail("it was committed")
+
+
+def test_head_of_an_endless_source_commits_nothing():
+    assert trident.Topology("t").stream(Endless()).head(2, wait_s=30) == [(0,), (1,)]
