@@ -254,7 +254,8 @@ class RoundTrip(Codec):
         if back != value and (back == back or value == value):
             advice = ""
             if pa.types.is_floating(self.arrow):
-                advice = f". Round it with numpy.float{self.arrow.bit_width}(...), or declare float"
+                bits = self.arrow.bit_width
+                advice = f" in {bits} bits. Round it with numpy.float{bits}(...), or use float64"
             raise self._refusal(value, f"it would arrive as {back!r}{advice}")
         return held
 

@@ -23,10 +23,13 @@ _INT64 = range(-(2**63), 2**63)
 _FLOAT_DIGITS = 17
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*", re.ASCII)
-_LOCAL_DATE = re.compile(r"\d\d?([-/.])\d\d?\1\d{4}", re.ASCII)
+_LOCAL_DATE = re.compile(
+    r"\d\d?([-/.])\d\d?\1\d{4}|\d{4}/\d\d?/\d\d?|(\d\d?[ -][a-z]{3,9}|[a-z]{3,9} \d\d?,)[ -]\d{4}",
+    re.ASCII | re.IGNORECASE,
+)
 _WHOLE = re.compile(r"0|-?[1-9]\d*", re.ASCII)
 # An exponent needs a point or a sign, since 12e3 is as likely to be a code.
-_NUMBER = re.compile(r"-?(?!0\d)[\d.,]*\d([eE][+-]\d+)?|-?\d[.,]\d+[eE]\d+", re.ASCII)
+_NUMBER = re.compile(r"-?(?!0\d)[\d.,\xa0\u202f]*\d([eE][+-]\d+)?|-?\d[.,]\d+[eE]\d+", re.ASCII)
 _NOT_FINITE = frozenset({"nan", "inf", "-inf", "infinity", "-infinity"})
 
 
@@ -92,7 +95,7 @@ def _type_of_texts(texts: set[str], spelling: Spelling) -> Any:
 
 
 def _fits_float(text: str) -> bool:
-    digits = re.sub(r"\D|[eE].*", "", text.lower().partition("e")[0]).strip("0")
+    digits = re.sub(r"\D", "", text.lower().partition("e")[0]).strip("0")
     # An address such as 10.100.200.100 is not a number with points between its thousands.
     is_address = text.count(".") == 3 and "," not in text
     return is_numeral(text) and len(digits) <= _FLOAT_DIGITS and not is_address

@@ -275,6 +275,9 @@ def is_columnar(data: Any) -> bool:
 
 def as_table(data: Any) -> pa.Table:
     """An Arrow table from a table, a batch or a data frame. A pandas index is not a field."""
+    # `pa.table` would turn a column of objects into one of bytes.
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
     if hasattr(data, "iloc"):
         return pa.Table.from_pandas(data, preserve_index=False).replace_schema_metadata()
     # `pa.table` would pass it through Arrow's C interface, which loses the type of objects.

@@ -7,10 +7,11 @@ from raystorm.errors import DefinitionError
 from raystorm.plan import logical
 from raystorm.plan.logical import LogicalPlan, Node, NodeId
 from raystorm.space.space import Space
+from raystorm.state.lookups import SpaceLookup
 
 
 def read_only(plan: LogicalPlan, last: NodeId, space: Space | None) -> LogicalPlan:
-    """That node, last, and those that it depends on. Their sources find streams in `space`."""
+    """That node, last, and those that it depends on. They read streams and tables in `space`."""
     if function := plan.function_of(last):
         raise DefinitionError(
             f"this stream is part of the DRPC function {function!r}, and has rows only in a call; "
@@ -43,6 +44,10 @@ def _harmless(node: Node, space: Space | None) -> Node:
     match node:
         case logical.Scan():
             return replace(node, source=node.source.read_only(space))
+        case logical.Query(state=SpaceLookup() as lookup):
+            if space is None:
+                raise DefinitionError("to look at this stream, pass the space= that has its tables")
+            return replace(node, state=lookup.in_space(space))
         case logical.PersistAggregate():
             return replace(node, backing=None, kind=None)
         case logical.Persist():

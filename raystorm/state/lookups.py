@@ -1,5 +1,6 @@
 """Read-only states, for `state_query`. They see reference data change while a topology runs."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -14,6 +15,7 @@ from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import InputError
 from raystorm.space import schemas
 from raystorm.space.errors import SpaceError, SpaceUnavailableError
+from raystorm.space.space import Space
 from raystorm.space.table import Table
 from raystorm.topology.context import Context
 
@@ -42,16 +44,28 @@ class Lookup(ABC):
         """Called on an orderly stop."""
 
 
-class TableLookup(Lookup):
+class SpaceLookup(Lookup):
+    """One that reads tables in the topology's space."""
+
+    _other_space: Space | None = None
+
+    def in_space(self, space: Space) -> Lookup:
+        """A copy that reads this space instead, for a quick look."""
+        lookup = copy.copy(self)
+        lookup._other_space = space
+        return lookup
+
+    def prepare(self, context: Context) -> None:
+        self._space = self._other_space or context.space
+
+
+class TableLookup(SpaceLookup):
     """The row of one of the space's tables that has the given key, or nulls."""
 
     def __init__(self, table: str, emits: SchemaLike) -> None:
         self.table = table
         self.default_name = re.sub(r"\W", "_", table)
         self.emits = Schema.of(emits)
-
-    def prepare(self, context: Context) -> None:
-        self._space = context.space
 
     @cached_property
     def _table(self) -> Table:
@@ -93,7 +107,7 @@ class RowsLookup(Lookup):
         return self._rows.select(self.emits.names).take(found), asked.to_numpy()
 
 
-class SqlLookup(Lookup):
+class SqlLookup(SpaceLookup):
     """Every row of a query on the space's tables, whose `?` parameters are the given fields."""
 
     default_name = "sql"
@@ -102,9 +116,6 @@ class SqlLookup(Lookup):
     def __init__(self, sql: str, emits: SchemaLike) -> None:
         self.sql = sql
         self.emits = Schema.of(emits)
-
-    def prepare(self, context: Context) -> None:
-        self._space = context.space
 
     def lookup(self, keys: pa.RecordBatch) -> tuple[Any, Any]:
         return self._space.query_many(self.sql, keys, emits=nullable(self.emits))

@@ -1,5 +1,6 @@
 """The builder for topologies of spouts and bolts."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack
@@ -11,11 +12,12 @@ from raystorm.space.dead_letters import stream_name
 from raystorm.space.defaults import temporary_space
 from raystorm.space.space import Space
 from raystorm.topology import checks, groupings
-from raystorm.topology.components import DEFAULT_STREAM, Bolt, StatefulBolt
+from raystorm.topology.components import DEFAULT_STREAM, Bolt, Spout, StatefulBolt
 from raystorm.topology.declaring import as_spout, check_bolt, options_of, streams_of
 from raystorm.topology.expression_bolts import expression_bolt
 from raystorm.topology.functions import GeneratorSpout, as_bolt, default_name
 from raystorm.topology.graph import COORDINATOR, Component, Edge, Graph, stream_label
+from raystorm.topology.looks import Look, Viewable
 from raystorm.topology.naming import blaming, check_name, look_up
 from raystorm.topology.pickling import pickled
 from raystorm.topology.reentry import Reentry
@@ -108,6 +110,20 @@ class Topology:
     def for_whole_input(self, stream: Any) -> "Topology":
         """For `rs.collect`. A plain topology has no transactions for its results to depend on."""
         return self
+
+    def look_at(self, stream: "Stream", space: Space | None) -> Look:
+        """For `head` and its like."""
+        needed = {stream.component}
+        while more := {edge.source for edge in self._edges if edge.target in needed} - needed:
+            needed |= more
+        part = copy.copy(self)
+        part._components = {n: each for n, each in self._components.items() if n in needed}
+        part._code = {n: _read_only(n, self._code[n], space) for n in part._components}
+        part._edges = [edge for edge in self._edges if edge.target in needed]
+        endless = [
+            n for n, code in part._code.items() if isinstance(code, Source) and not code.bounded
+        ]
+        return Look(part, stream.label, stream.schema, endless)
 
     def build(
         self,
@@ -204,6 +220,15 @@ class Topology:
         return Edge(stream.component, stream.name, target, grouping, schema)
 
 
+def _read_only(name: str, code: Any, space: Space | None) -> Any:
+    if isinstance(code, Spout):
+        raise DefinitionError(
+            f"a look would take rows from spout {name!r} for good; give it rows of your own with "
+            f"rs.testing.Simulation(topology, feed=[{name!r}])"
+        )
+    return code.read_only(space) if isinstance(code, Source) else code
+
+
 def _bolt_name(code: Any) -> str:
     if isinstance(code, Expr | Mapping):
         return "filter" if isinstance(code, Expr) else "select"
@@ -237,7 +262,7 @@ class Grouped(Input):
 
 
 @dataclass(frozen=True)
-class Stream(Input):
+class Stream(Input, Viewable):
     """One output of a component. Choose a grouping on it, then add a bolt."""
 
     component: str
@@ -315,6 +340,9 @@ class Stream(Input):
         With `batches`, `choose(batch, task_count)` gives an array with one index for each row.
         """
         return self._grouped(groupings.Custom(choose=choose, batches=batches))
+
+    def _planned(self, space: Space | None) -> Look:
+        return self.topology.look_at(self, space)
 
     def _grouped(self, grouping: groupings.Grouping) -> Grouped:
         return Grouped(self.topology, self, grouping)

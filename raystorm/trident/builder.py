@@ -18,6 +18,7 @@ from raystorm.space.defaults import temporary_space
 from raystorm.space.space import Space
 from raystorm.topology.declaring import options_of
 from raystorm.topology.graph import Graph
+from raystorm.topology.looks import Look
 from raystorm.topology.naming import blaming, check_name, look_up
 from raystorm.topology.settings import SettingKeywords, Settings, from_keywords
 
@@ -75,17 +76,17 @@ class PlanBuilder:
         whole._job = dataclasses.replace(self._job, whole=stream.label)
         return whole
 
-    @property
-    def endless_sources(self) -> list[str]:
-        scans = (node for node in self._job.plan.nodes if isinstance(node, Scan))
-        return [scan.name for scan in scans if not scan.source.bounded]
-
-    def read_only(self, stream: "Output", space: Space | None) -> "Output":
-        """For a quick look: the stream, in a topology of only its steps, which commits nothing."""
+    def look_at(self, stream: "Output", space: Space | None, *, is_state: bool = False) -> Look:
+        """For `head` and its like."""
         plan = self._job.plan if space is None else with_stored_schemas(self._job.plan, space)
         plan, part = looking.read_only(plan, self.id_of(stream), space), copy.copy(self)
-        part._job, part.lowering = dataclasses.replace(self._job, plan=plan), lower(plan)
-        return Output(part, NodeId(len(plan.nodes) - 1))
+        part.lowering = lower(plan)
+        last = part.lowering.outputs[-1]
+        part._job = dataclasses.replace(
+            self._job, plan=plan, whole=None if is_state else last.label
+        )
+        endless = [n.name for n in plan.nodes if isinstance(n, Scan) and not n.source.bounded]
+        return Look(part, last.label, last.schema, endless, is_state)
 
     def build(
         self,

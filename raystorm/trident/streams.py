@@ -15,16 +15,17 @@ from raystorm.plan import logical
 from raystorm.plan.logical import Aggregators, PersistKeywords, TimedKeywords
 from raystorm.plan.lowering import schemas
 from raystorm.plan.lowering.windows import window_times
+from raystorm.space.space import Space
 from raystorm.state.blocks import DEFAULT_CACHE_BYTES
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup
 from raystorm.state.maps import BackingMap, Kind
 from raystorm.topology import checks, groupings
 from raystorm.topology.functions import default_name
+from raystorm.topology.looks import Look, Viewable
 from raystorm.topology.naming import blaming
 from raystorm.topology.settings import OnError, OptionKeywords
 from raystorm.trident.builder import Output, PlanBuilder
-from raystorm.trident.looks import Viewable
 
 if TYPE_CHECKING:
     from raystorm.connectors.database.upsert import Upsert
@@ -300,8 +301,8 @@ class Stream(Output, Viewable):
         """Make these rows the answer of their DRPC function. It is needed only if that branches."""
         self._then(logical.Reply())
 
-    def _viewed(self) -> tuple[Output, bool]:
-        return self, False
+    def _planned(self, space: Space | None) -> Look:
+        return self.topology.look_at(self, space)
 
     def _then(self, node: logical.Node, *others: "Stream") -> "Stream":
         inputs = tuple(map(self.topology.id_of, (self, *others)))
@@ -449,5 +450,5 @@ class StateHandle(Viewable):
     def schema(self) -> Schema:
         return self.new_values.schema
 
-    def _viewed(self) -> tuple[Output, bool]:
-        return self.new_values, True
+    def _planned(self, space: Space | None) -> Look:
+        return self.topology.look_at(self.new_values, space, is_state=True)

@@ -53,6 +53,27 @@ def test_a_look_leaves_a_stream_for_its_real_reader(tmp_path):
         assert len(simulation.output(orders)) == 3
 
 
+def test_a_look_runs_the_lookups_and_states_that_it_needs(tmp_path):
+    space = rs.Space(tmp_path)
+    space.table("names", {"key": str, "name": str}, key="key").put([("a", "Ann")])
+    app = trident.Topology("t")
+    app.stream(ROWS, name="unused")
+    rows = app.stream(ROWS)
+    counts = rows.group_by("key").persistent_aggregate("counts", rows=trident.Count())
+    named = counts.new_values.state_query(trident.TableLookup("names", {"name": str}), "key")
+    assert sorted(named.head(space=space)) == [("<b>", 3, None), ("a", 3, "Ann")]
+    assert rows.state_query(counts, "key").head(1)[0][:2] == ("a", 0)
+
+
+def test_a_plain_topology_can_be_looked_at(tmp_path):
+    inbox = rs.Space(tmp_path).stream("orders", {"n": int})
+    inbox.write([1, 2, 3])
+    orders = rs.Topology("t").spout(rs.SpaceStream("orders", space=tmp_path, follow=False))
+    orders.bolt(lambda row: pytest.fail("another branch ran"))
+    assert orders.bolt(rs.col("n") > 1).head() == [(2,), (3,)]
+    assert (inbox.count(), inbox.readers()) == (3, [])
+
+
 class Endless(rs.Source, rs.Reader):
     emits = {"n": int}
     bounded = False

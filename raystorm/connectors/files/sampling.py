@@ -46,10 +46,9 @@ def csv_fields(
         rows = max((_rows_of(text, each) for each in separator or SEPARATORS), key=_regularity)
         with reading(file.path):
             header, rows = (columns, rows) if columns else _split_header(rows)
-        for row in rows:
-            if len(row) == len(header) and row != header:
-                for name, cell in zip(header, row, strict=True):
-                    cells[name.strip()].append(cell)
+        rows = [row for row in rows if len(row) == len(header) and row != list(header)]
+        for name, column in zip(header, zip(*rows, strict=True), strict=False):
+            cells[name.strip()] += _without_captions(column)
     cells.pop("", None)
     spelling = replace(spelling, may_group_by_points=True)
     return {name: codec_of_cells(found, spelling) for name, found in cells.items()}
@@ -80,6 +79,13 @@ def _start_of(file: InputFile, line_format: LineFormat) -> bytes:
 def _rows_of(text: str, separator: str) -> list[list[str]]:
     records = records_of(text, separator, strict=False, is_padded=True)
     return [cells for _, cells in records if any(map(str.strip, cells))]
+
+
+def _without_captions(column: Sequence[str]) -> Sequence[str]:
+    """A word above or below numbers is a unit or "Total". Its row must be a bad record."""
+    if len(column) < 4 or not all(map(is_numeral, column[1:-1])):
+        return column
+    return [cell for cell in column if any(map(str.isdigit, cell))]
 
 
 def _usual_width(rows: Sequence[list[str]]) -> tuple[int, int]:

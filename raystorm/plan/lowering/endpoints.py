@@ -68,7 +68,11 @@ def write(node: logical.Write, flow: Flow) -> Flow:
         return written
     with blaming(f"sink {name!r}"):
         if not isinstance(sink, FileSink):
-            raise DefinitionError(f"it is a FileSink or an Upsert, not {type(sink).__name__}")
+            raise DefinitionError(
+                f"it is an rs.FileSink or an rs.Upsert, not {type(sink).__name__}. To write "
+                "elsewhere, at least once, call the client in peek; for exactly once, give "
+                "partition_persist a trident.State"
+            )
         states.check_guarantee(flow, "opaque", exactly_once=node.exactly_once)
         sink.writer.check_fields(flow.schema.arrow)
         if sets_aside:

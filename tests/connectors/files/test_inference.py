@@ -49,7 +49,7 @@ def test_json_values_keep_all_that_they_say(tmp_path):
     [
         "zip,n,price,day,ok\n01234,1,2.5,2024-03-13,true\n10001,,3,2024-03-14,false\n",
         "\ufeffSales;;;;\r\n\r\nzip;n;price;day;ok\r\n01234;1;2,5;13.03.2024;TRUE\r\n"
-        "10001;NA;3;14.03.2024;FALSE\r\n",
+        "10001;NA;3;14 Mar 2024;FALSE\r\n",
     ],
 )
 def test_csv_columns_get_their_types(tmp_path, text):
@@ -58,6 +58,12 @@ def test_csv_columns_get_their_types(tmp_path, text):
         {"zip": "01234", "n": 1, "price": 2.5, "day": dt.date(2024, 3, 13), "ok": True},
         {"zip": "10001", "n": None, "price": 3.0, "day": dt.date(2024, 3, 14), "ok": False},
     ]
+
+
+def test_a_row_of_totals_is_not_taken_for_data(tmp_path):
+    (tmp_path / "a").write_text("id,n\n1,5\n2,5\n3,5\nTotal,15\n")
+    with pytest.raises(rs.RaystormError, match="line 5: field 'id' is inferred as int"):
+        read(rs.CsvFiles(tmp_path))
 
 
 def test_parquet_files_give_their_columns_and_folders(tmp_path):

@@ -3,22 +3,35 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from raystorm.data.schema import Schema
 from raystorm.errors import DefinitionError
 from raystorm.space.space import Space
-from raystorm.trident.builder import Output
+from raystorm.topology.graph import Buildable
 
 SpaceLike = Space | str | os.PathLike[str] | None
+
+
+class Look(NamedTuple):
+    """What to run for a look."""
+
+    #: It has only the steps that are needed, and commits nothing.
+    topology: Buildable
+    label: str
+    schema: Schema
+    endless_sources: Sequence[str]
+    #: Whether to show the state that the stream comes from, in place of its rows.
+    is_state: bool = False
 
 
 class Viewable(ABC):
     """A look runs just the steps that it needs, in this process, from the start of their input.
 
-    It writes to no sink or state and moves no reader on. `space` is where its sources' streams are.
+    It writes to no sink and moves no reader on. `space` has the streams and tables that it reads.
     """
 
     def head(self, count: int = 10, *, space: SpaceLike = None, wait_s: float = 0.5) -> Any:
@@ -42,24 +55,21 @@ class Viewable(ABC):
         return to_pandas(*self._look(math.inf, space, math.inf))
 
     @abstractmethod
-    def _viewed(self) -> tuple[Output, bool]:
-        """The stream to run, and whether to show the state that it comes from."""
+    def _planned(self, space: Space | None) -> Look: ...
 
     def _look(self, count: float, space: SpaceLike, wait_s: float) -> tuple[Schema, pa.Table]:
         # Not at the top, or every task would load the simulation.
         from raystorm.looking import running
 
-        viewed, is_state = self._viewed()
-        stream = viewed.topology.read_only(viewed, None if space is None else Space(space))
-        if not (endless := stream.topology.endless_sources):
+        look = self._planned(None if space is None else Space(space))
+        if not (endless := look.endless_sources):
             wait_s = math.inf
         elif wait_s == math.inf == count:
             raise DefinitionError(
                 f"source {endless[0]!r} never ends, so no frame can hold all of its rows; call "
                 "head(1000) first, or give the source follow=False"
             )
-        if is_state:
-            table = running.state_of(stream.topology, stream.label, wait_s)
-            return stream.schema, table.slice(0, min(count, len(table)))
-        whole = stream.topology.for_whole_input(stream)
-        return stream.schema, running.rows_of(whole, stream.label, count, wait_s)
+        if look.is_state:
+            table = running.state_of(look.topology, look.label, wait_s)
+            return look.schema, table.slice(0, min(count, len(table)))
+        return look.schema, running.rows_of(look.topology, look.label, count, wait_s)
