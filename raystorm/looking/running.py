@@ -13,7 +13,7 @@ import pyarrow as pa
 from raystorm.engine.messages import Status
 from raystorm.testing.simulation import Simulation
 from raystorm.testing.world import World
-from raystorm.topology.graph import Buildable, TaskId
+from raystorm.topology.graph import Buildable
 
 _LONGEST_SLEEP_S = 0.02
 
@@ -49,6 +49,7 @@ class _RealTimeWorld(World):
 
 class _RealTimeRun(Simulation):
     _world_class = _RealTimeWorld
+    _row_s = 0.0
 
     def until(self, has_enough: Callable[[], bool], wait_s: float) -> None:
         deadline = time.monotonic() + wait_s
@@ -57,6 +58,3 @@ class _RealTimeRun(Simulation):
                 return
             time.sleep(min(max(self._world.next_time - self.now, 0), _LONGEST_SLEEP_S))
             self.advance(0)
-
-    def _on_output(self, task: TaskId, stream: str, batch: pa.RecordBatch) -> None:
-        """Reading takes the time that it takes, so none is added."""

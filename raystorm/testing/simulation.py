@@ -34,8 +34,6 @@ from raystorm.topology.graph import COORDINATOR, Buildable, TaskId, stream_label
 from raystorm.topology.naming import look_up
 from raystorm.topology.resuming import convert_letters, resumed
 
-# Virtual time that a spout which is not fed by the test takes to produce a row.
-_ROW_S = 1e-5
 # How far work may push the clock before `feed` and its like return to the test.
 _SETTLE_S = 1.0
 _NO_FAULTS = Faults()
@@ -55,6 +53,8 @@ class Simulation:
     """
 
     _world_class = World
+    #: Virtual time that a spout which is not fed by the test takes to produce a row.
+    _row_s = 1e-5
 
     def __init__(
         self,
@@ -299,7 +299,7 @@ class Simulation:
             self._outputs[stream_label(task.component, stream)].append(batch)
             source = task.component if graph.components[task.component].is_spout else None
         if source is not None and source not in self._feeds:
-            self._world.now += batch.num_rows * _ROW_S
+            self._world.now += batch.num_rows * self._row_s
 
     def _on_error(self, error: BaseException) -> None:
         if self._raise_errors:

@@ -34,7 +34,7 @@ class Viewable(ABC):
     It writes to no sink and moves no reader on. `space` has the streams and tables that it reads.
     """
 
-    def head(self, count: int = 10, *, space: SpaceLike = None, wait_s: float = 0.5) -> Any:
+    def head(self, count: int = 10, *, space: SpaceLike = None, wait_s: float = 0.7) -> Any:
         """The first rows, as a list that shows as a table. An endless source gets `wait_s`."""
         from raystorm.looking.preview import Preview
 
