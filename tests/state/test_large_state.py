@@ -7,7 +7,7 @@ import pytest
 
 import raystorm as rs
 from raystorm import trident
-from raystorm.data import folds
+from raystorm.data import group_lists
 from raystorm.operators import persist
 from raystorm.operators.windows import windowing
 from raystorm.state import aggregates, blocks, timeline
@@ -54,7 +54,7 @@ def test_a_large_transaction_is_read_back_in_pieces(small_blocks, monkeypatch):
 
 
 def test_distinct_values_follow_their_key_to_other_tasks(small_blocks, monkeypatch):
-    monkeypatch.setattr(folds, "_DISTINCT_VALUES", 100)
+    monkeypatch.setattr(group_lists, "_SHARE_VALUES", 100)
     app, state = summing(kinds=DistinctCount("v"))
     with Simulation(app, feed="rows") as sim:
         for step, tasks in enumerate((3, 1, 2)):
