@@ -76,7 +76,7 @@ def test_a_submitted_topology_is_rebalanced_survives_its_overseers_and_is_replac
 
     with pytest.raises(rs.ClusterError, match="already on this cluster"):
         rs.submit(counter(), space=space)
-    with pytest.raises(rs.SpaceError, match=r"state 'counts'.*raystorm space reset"):
+    with pytest.raises(rs.SpaceError, match=r"(?s)state 'counts'.*raystorm space reset"):
         rs.submit(counter("renamed"), space=space, replace=True)
     assert handle.status is rs.Status.RUNNING
     replaced = rs.submit(counter(longest=Max("word")), space=space, replace=True)

@@ -1,5 +1,6 @@
 """Edits to the code resume with nothing lost, or are refused with a way on that loses nothing."""
 
+import itertools
 import json
 import shlex
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import raystorm as rs
 from raystorm import trident
 from raystorm.cli.main import main
 from raystorm.testing import Simulation
+from raystorm.topology.graph import COORDINATOR
 from raystorm.trident import Count, Max, Sum
 
 ORDER = {"id": str, "time": int, "cents": int, "note": str}
@@ -203,3 +205,21 @@ def test_a_bolt_and_the_reader_of_a_stream_are_renamed(tmp_path, command):
     command("rename", "count", "tally")
     assert tally("words", "tally") == {"a": 4}
     assert [(reader.spout, reader.lag) for reader in words.readers()] == [("words", 0)]
+
+
+@pytest.mark.parametrize("steps", range(0, 24, 3))
+def test_a_drain_that_loses_a_task_emits_each_window_once(steps):
+    app = trident.Topology("t", parallelism=2)
+    orders = app.stream(rs.SpaceStream("in", {"id": str, "time": int}), name="in")
+    windows = minutes()(orders.event_time("time", lag_s=10))
+    with Simulation(app, collect=[windows]) as simulation:
+        simulation.space.stream("in").write([("a", 1), ("b", 2), ("a", 3)])
+        simulation.advance(1)
+        world, turns = simulation._world, itertools.count()
+        world.coordinator.stop(drain=True)
+        world.hosts[COORDINATOR].wake()
+        simulation._run(lambda: next(turns) < steps and not world.coordinator.is_over)
+        if not world.coordinator.is_over:
+            simulation.kill("window")
+        simulation.stop(drain=True)
+        assert sorted(simulation.output(windows)) == [("a", 0, 60, 2), ("b", 0, 60, 1)]
