@@ -253,6 +253,7 @@ def test_windows(script_of):
         views=timed(app, "views", [("ann", 5)], user=str, viewed=float),
     )
     script.run_next(readings=timed(app, "in", [("a", 0.5, 0)], sensor=str, reading=float, at=int))
+    script.run_next()
     streams = script.minutes, script.clicks.late, script.paid, script.together, script.alerts
     assert drained(app, *streams) == [
         [("ann", 0, 60, 1), ("ann", 60, 120, 1)],

@@ -8,7 +8,6 @@ import runpy
 from collections import Counter
 from decimal import Decimal
 from pathlib import Path
-from time import time as now
 
 import numpy as np
 import pyarrow as pa
@@ -362,10 +361,9 @@ def test_what_makes_no_sense_is_refused_when_it_is_defined(define, reason):
 
 
 def test_stored_windows_are_not_read_as_windows_of_another_length(tmp_path):
-    still_open = at(int(now()) + 600)
-    drained(*counted(Tumbling(10), still_open), space=tmp_path)
+    drained(*counted(Tumbling(10), at(1), at_end="keep_open"), space=tmp_path)
     with pytest.raises(rs.SpaceError, match=r"was windows of 10 s.*now be windows of 2\.5 s"):
-        drained(*counted(Tumbling(2.5), still_open), space=tmp_path)
+        drained(*counted(Tumbling(2.5), at(1)), space=tmp_path)
 
 
 def test_the_fraud_and_trending_examples():
