@@ -74,6 +74,6 @@ def roles_of(planned: planner.Plan, sources: Mapping[str, Source | BatchSpout]) 
         intervals_s={n: s.interval_s for n, s in sources.items() if isinstance(s, BatchSpout)},
         preparers=frozenset(stage for stage, placed in steps if not placed.runs_at_commit),
         writers=frozenset(stage for stage, placed in steps if placed.runs_at_commit),
-        may_revive=any(each.is_auxiliary for each in sources.values()),
+        reentries=frozenset(name for name, each in sources.items() if each.is_auxiliary),
         linger_s=max((p.step.wait_s for _, p in steps if isinstance(p.step, Apply)), default=0.0),
     )

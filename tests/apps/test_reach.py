@@ -99,7 +99,7 @@ def test_ids_are_not_read_as_numbers_or_times(tmp_path):
         ("user,follower\na,b,c", "line 2: it has 3 cells"),
         ('user,follower\na,"b\nc,d\n', "line 2: a quoted cell is not closed"),
         ('user,follower\na, "b"', "row 1 has .* a space before its quote"),
-        (b"user,follower\na,\xe9", "UTF-?8"),
+        (b"user,follower\na,\xe9", "utf-8"),
         ('{"user": "a", "follower": "b"}\n{"user": "a"}', "line 2: there is no column 'follower'"),
         ('{"user": "a", "follower": 1.5}', "line 1: the follower must be text"),
         ('{"user": "a", "follower": "b"}\nnull', "line 2: each line must be"),

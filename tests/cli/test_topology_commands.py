@@ -76,7 +76,7 @@ def test_a_topology_from_submit_to_kill(app, tmp_path, eventually):
         assert "Source words is 2 rows behind." in raystorm("status", "shouting")
         raystorm("activate", "shouting")
         eventually(lambda: "Transaction 1 was committed" in raystorm("status", "shouting"))
-        eventually(lambda: "words[0] saw \\x1b[2J cat\n" in raystorm("logs", "shouting"))
+        eventually(lambda: "shout[0] saw \\x1b[2J cat\n" in raystorm("logs", "shouting"))
         raystorm("deactivate", "shouting")
         assert json.loads(raystorm("call", "-t", "shouting", "count", "cat")) == [[2]]
         assert not listed()["shouting"]["active"]

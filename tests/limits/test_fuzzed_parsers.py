@@ -242,6 +242,7 @@ def test_a_multilang_message_is_obeyed_or_blamed_on_the_child(chance):
                 self._early = [message]
                 with suppress(ChildError):
                     self._listen(owing=0)
+                self._fatal = None
             self.ack(row)
 
         def _spawn(self):

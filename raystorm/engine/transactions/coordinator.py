@@ -81,8 +81,8 @@ class Roles:
     intervals_s: Mapping[str, float]
     preparers: frozenset[str]
     writers: frozenset[str]
-    #: A source may have rows after it has ended, as when dead letters are released.
-    may_revive: bool
+    #: The sources of released dead letters. They may have rows after they have ended.
+    reentries: frozenset[str]
     #: How long a transaction stays open after its first row, for batch code to fill a batch.
     linger_s: float = 0.0
 
@@ -347,7 +347,7 @@ class Transactions(Guarantee):
 
     def _may_open(self) -> bool:
         in_flight = self._in_flight
-        is_done = self.has_ended and not (self._has_work_left or self._roles.may_revive)
+        is_done = self.has_ended and not (self._has_work_left or self._roles.reentries)
         if self._must_drain:
             return not in_flight
         if not self._is_active or not self._readers or is_done:
@@ -542,7 +542,9 @@ class Transactions(Guarantee):
             self._host.publish(OutputCommitted(self.committed_txid))
 
     def _ended_sources(self) -> set[str]:
-        return set(filter(self._has_ended, self._roles.sources))
+        """An end closes windows, so none counts until the released dead letters are read."""
+        ended = set(filter(self._has_ended, self._roles.sources))
+        return ended if ended >= self._roles.reentries else set()
 
     def _has_ended(self, source: str) -> bool:
         tasks = self._graph.tasks_of(self._roles.sources[source])
