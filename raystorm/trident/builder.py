@@ -51,6 +51,11 @@ class PlanBuilder:
         return NodeId(len(self._job.plan.nodes) - 1)
 
     def id_of(self, stream: "Output") -> NodeId:
+        if hasattr(stream, "new_values"):
+            raise DefinitionError(
+                f"{stream.new_values.label!r} is a state, not a stream. Read it with rs.collect or "
+                "a run's .state(...), or use its .new_values"
+            )
         if not isinstance(stream, Output) or stream.topology.lowering is not self.lowering:
             label = stream.label if isinstance(stream, Output) else stream
             raise DefinitionError(f"{label!r} is not a stream of topology {self.name!r}")
