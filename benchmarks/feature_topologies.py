@@ -1,6 +1,7 @@
 """A topology for each feature. The `value`s of its result add up to those of its input."""
 
 import datetime as dt
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from decimal import Decimal
@@ -230,6 +231,17 @@ def _queried(rows: trident.Stream) -> trident.Stream:
     return rows.state_query(state, "key")
 
 
+def _by_day(rows: trident.Stream) -> trident.Stream:
+    timed = rows.with_columns(time=rs.col("value") * 86_400).event_time("time", lag_s=math.inf)
+    days = timed.group_by("key").window(trident.Calendar("day", "Europe/Berlin"))
+    return _beside(rows, days.aggregate(value=_SUM))
+
+
+@rs.batch_bolt(emits=PAIR)
+def _same_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return batch
+
+
 def _looked_up(lookup: trident.Lookup) -> Callable[[trident.Stream], trident.Stream]:
     return lambda rows: rows.state_query(lookup, "key")
 
@@ -261,6 +273,20 @@ _TRIDENT = {
         400, least=trident.Min("value"), most=trident.Max("value"), mean=trident.Mean("value")
     ),
     "`DistinctCount`": _kept(200, values=trident.DistinctCount("value")),
+    "`First` and `Last`": _kept(200, first=trident.First("value"), last=trident.Last("value")),
+    "`LastN`": _kept(100, recent=trident.LastN("value", 10)),
+    "`Collect`": _kept(50, values=trident.Collect("value")),
+    "`MinBy` and `MaxBy`": _kept(
+        100, low=trident.MinBy("key", "value"), high=trident.MaxBy("key", "value")
+    ),
+    "`TopK`": _kept(100, top=trident.TopK("value", 10)),
+    "`Variance`": _kept(200, variance=trident.Variance("value")),
+    "`ApproxDistinctCount`": _kept(100, values=trident.ApproxDistinctCount("value")),
+    "`ApproxQuantile`": _kept(100, p99=trident.ApproxQuantile("value", 0.99)),
+    "`where`": _kept(400, large=trident.Sum("value", where=rs.col("value") > 50)),
+    "`distinct`": _exact(100, lambda s: _beside(s, s.distinct("key", "value", within_s=3600))),
+    "A calendar window": _exact(100, _by_day),
+    "`min_batch_rows`": _exact(200, lambda rows: rows.map(_same_batch, min_batch_rows=1000)),
     "A backing map": _kept(400, backing=_InMemory(), total=_SUM),
     "A state of your own": _exact(
         30, lambda s: _beside(s, s.partition_persist("own", _Own(), _update, key="key"))

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from raystorm.engine.transactions.watermarks import AtEnd, EventClock, Reach, Span, Timing
+from raystorm.data.spans import AnySpan, Span
+from raystorm.engine.transactions.watermarks import AtEnd, EventClock, Reach, Timing
 from raystorm.operators.persist import KeptAggregate
 from raystorm.operators.reshape import Pass, Project
 from raystorm.operators.source import Read
+from raystorm.operators.windows.deduplicating import Distinct
 from raystorm.operators.windows.stamping import Gate, Pick, Stamp
 from raystorm.operators.windows.timed import Timed
 from raystorm.operators.windows.times import TimeField
@@ -109,17 +111,17 @@ def timing_of(nodes: Nodes, at_end: AtEnd | None) -> Timing | None:
 
 
 def _reaches(nodes: Nodes) -> Iterator[Reach]:
-    """Those of each step in event time."""
-    passed: dict[str, set[tuple[Span, ...]]] = {}
+    """Those of each step in event time that holds rows back."""
+    passed: dict[str, set[tuple[AnySpan, ...]]] = {}
     for name, node in nodes.items():
         step = node.step
         inputs = [each for each in node.inputs if sources_of(nodes, each)]
         passed[name] = {path for each in inputs for path in passed[each]} or {()}
-        if isinstance(step, Timed) and step.times:
+        if isinstance(step, Timed) and step.times and not isinstance(step, Distinct):
             expire = step.window.expire if isinstance(step, CountedWindows) else None
             paths = {(*path, step.span or Span(expire or 1)) for path in passed[name]}
             delay = max(time.delay for time in step.times)
-            yield from (Reach(step.sources, path, delay) for path in sorted(paths))
+            yield from (Reach(step.sources, path, delay) for path in sorted(paths, key=repr))
             # The results of the others keep their rows' times.
             if isinstance(step, SlidingWindows | Sessions):
                 passed[name] = paths

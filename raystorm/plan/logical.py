@@ -169,7 +169,7 @@ class Join(Node):
     keys: Keys
     right_keys: Keys
     how: Literal["inner", "left", "right", "outer"]
-    within: kinds.Sliding | kinds.Session | kinds.Interval | None
+    within: kinds.Sliding | kinds.Calendar | kinds.Session | kinds.Interval | None
     options: TimedKeywords
 
 
@@ -217,6 +217,13 @@ class Window(Node):
     early_s: Seconds | None
     options: TimedKeywords
     aggregators: Aggregators
+
+
+@dataclass(frozen=True)
+class Distinct(Node):
+    keys: Keys
+    within_s: Seconds | None
+    options: TimedKeywords
 
 
 @dataclass(frozen=True)

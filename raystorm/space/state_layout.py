@@ -128,7 +128,7 @@ def as_stored(fold: Fold) -> Fold:
     return Fold(fold.keys, measures)
 
 
-TimedKind = Literal["sliding", "session", "counted", "interval", "function"]
+TimedKind = Literal["sliding", "session", "counted", "interval", "function", "distinct"]
 #: The name under which a keyed function's value is read.
 VALUE = "value"
 
@@ -146,8 +146,8 @@ class TimedLayout:
     rows: Schema | None
     #: A window's `start` and `end`, or a keyed function's `VALUE`.
     fields: Schema
-    #: A window's length and slide, or a session's gap.
-    lengths: tuple[int, ...] = ()
+    #: A window's length and slide, a calendar's unit and zone, or a session's gap.
+    lengths: tuple[Any, ...] = ()
 
     def encode(self) -> dict[str, Any]:
         return {

@@ -44,6 +44,8 @@ def holdings_of(stored: TopologyRecords, name: str) -> Holdings:
         return Holdings([], ["rows that an earlier release stored, and that may still be waiting"])
     # Counting needs none of the user's aggregators or classes.
     timed = replace(timed, fold=Fold(timed.fold.keys, {}))
+    if timed.kind == "distinct":
+        return Holdings(_counted(count_as(timed), "key(s)"), [])
     if timed.rows is not None and timed.kind != "function":
         return Holdings([], _counted(count_as(timed), "row(s)"))
     waiting = []

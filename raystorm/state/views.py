@@ -16,6 +16,7 @@ from raystorm.data.keys import Hashes, HashRange, key_hashes
 from raystorm.data.nullable import nullable
 from raystorm.data.schema import Schema
 from raystorm.data.sorting import distinct
+from raystorm.data.spans import Span, span_of
 from raystorm.space.errors import SpaceError
 from raystorm.space.state_layout import StateDescription, TimedLayout
 from raystorm.state.aggregates import Values
@@ -176,7 +177,7 @@ class WindowView(View):
         self.identity, self.answers = len(self.keys.names) + 2, timed.fold.values
         spans = numbers(TIME, LAST) if timed.kind == "session" else numbers(FIRST, STOP)
         self._entry = combined(timed.fold.partial, spans)
-        if timed.kind != "session":
+        if timed.kind != "session" and isinstance(span_of(timed.lengths), Span):
             self.growth = -(-timed.lengths[0] // timed.lengths[1])
 
     def scan(self, snapshot: Snapshot, hashes: HashRange) -> pa.RecordBatch:
@@ -229,20 +230,20 @@ class WindowView(View):
 
     def _current(self, entries: pa.RecordBatch) -> pa.RecordBatch:
         """Those in their key's current window, whose number becomes their `FIRST`."""
-        keys, (length, slide) = by_key(entries, self.keys.names), self._timed.lengths
+        keys, span = by_key(entries, self.keys.names), span_of(self._timed.lengths)
         firsts, stops = entries[FIRST].to_numpy(), entries[STOP].to_numpy()
         current = least(keys, firsts, firsts.max(initial=0))
         if self._timed.kind == "sliding":
-            current = np.maximum(
-                current, greatest(keys, stops, stops.min(initial=0)) - max(length // slide, 1)
-            )
+            overlap = max(span.length // span.slide, 1) if isinstance(span, Span) else 1
+            current = np.maximum(current, greatest(keys, stops, stops.min(initial=0)) - overlap)
         own = current[keys.ids]
         return with_columns(entries, {FIRST: own}).filter((firsts <= own) & (own < stops))
 
     def _bounds(self, windows: _Numbers) -> tuple[_Numbers, _Numbers]:
-        length, slide = self._timed.lengths
         if self._timed.kind == "sliding":
-            return windows * slide, windows * slide + length
+            span = span_of(self._timed.lengths)
+            return span.start_of(windows), span.end_of(windows)
+        length, slide = self._timed.lengths
         return ((windows + 1) * slide - length).clip(0), (windows + 1) * slide
 
     def _results(self, partials: pa.RecordBatch) -> pa.RecordBatch:
@@ -263,7 +264,7 @@ class RowsView(View):
 
     def scan(self, snapshot: Snapshot, hashes: HashRange) -> pa.RecordBatch:
         entry, kind = combined(self.schema, numbers(FIRST, STOP)), self._timed.kind
-        parts = "panes", "waiting", "rows", "lefts", "rights"
+        parts = "panes", "waiting", "rows", "lefts", "rights", "seen"
         found = [snapshot.entries(part, entry, hashes) for part in parts]
         if kind == "counted" and self._timed.rows is not None:
             stored = snapshot.entries("stored", entry, hashes)

@@ -23,7 +23,7 @@ from raystorm.operators.aggregators import (
 )
 from raystorm.operators.batch_spout import END, BatchSpout
 from raystorm.operators.windows.keyed_calls import KeyedFunction, KeyState
-from raystorm.operators.windows.kinds import Counted, Interval, Session, Sliding, Tumbling
+from raystorm.operators.windows.kinds import Calendar, Counted, Interval, Session, Sliding, Tumbling
 from raystorm.state.custom import State
 from raystorm.state.lookups import Lookup, SqlLookup, TableLookup
 from raystorm.state.maps import BackingMap, SpaceMap
@@ -37,6 +37,7 @@ __all__ = [
     "ApproxQuantile",
     "BackingMap",
     "BatchSpout",
+    "Calendar",
     "Collect",
     "Combiner",
     "Count",

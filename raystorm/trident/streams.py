@@ -10,7 +10,7 @@ from raystorm.errors import DefinitionError
 from raystorm.expressions.builder import Expr, named_trees
 from raystorm.operators.apply import Mode
 from raystorm.operators.reshape import How
-from raystorm.operators.windows.kinds import Interval, Seconds, Session, Sliding, Window
+from raystorm.operators.windows.kinds import Calendar, Interval, Seconds, Session, Sliding, Window
 from raystorm.plan import logical
 from raystorm.plan.logical import Aggregators, PersistKeywords, TimedKeywords
 from raystorm.plan.lowering import schemas
@@ -161,7 +161,7 @@ class Stream(Output, Viewable):
         *,
         right_on: str | Sequence[str] | None = None,
         how: How = "inner",
-        within: Sliding | Session | Interval | None = None,
+        within: Sliding | Calendar | Session | Interval | None = None,
         **options: Unpack[TimedKeywords],
     ) -> "Stream":
         """Pair the rows that have equal keys. A key with a null in it matches nothing.
@@ -230,6 +230,17 @@ class Stream(Output, Viewable):
     ) -> "WindowedStream":
         """Windows of all rows. See `GroupedStream.window`."""
         return GroupedStream(self, ()).window(window, early_s=early_s, **options)
+
+    def distinct(
+        self, *keys: str | Expr, within_s: Seconds | None = None, **options: Unpack[TimedKeywords]
+    ) -> "Stream":
+        """The first row of each key, at once and with its event time. The default key is the row.
+
+        With `within_s`, a row is dropped only if one of its key that went on is nearer than that in
+        time, so old keys are forgotten. In a DRPC function it ranges over one call.
+        """
+        stream, names = self._with_keys(keys or self.schema.names, {})
+        return stream._then(logical.Distinct(names, within_s, options))
 
     # State
 

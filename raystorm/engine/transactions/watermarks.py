@@ -16,8 +16,9 @@ prove wrong, so it is kept apart from the watermark: a row behind it is an error
 import datetime as dt
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from raystorm.data.spans import AnySpan, last_end, open_from
 from raystorm.engine.host import NEVER
 from raystorm.engine.transactions.protocol import (
     EARLIEST,
@@ -38,28 +39,13 @@ PartitionTimes = dict[str, dict[str, PartitionTime]]
 AtEnd = Literal["close_all", "close_past", "keep_open"]
 
 
-class Span(NamedTuple):
-    """How far a row reaches: its windows start at multiples of `slide`, and have `length`."""
-
-    length: int
-    slide: int = 1
-
-    def last_end(self, time: int) -> int:
-        """Where the last window ends that a row of this time is in."""
-        return time // self.slide * self.slide + self.length
-
-    def open_from(self, watermark: int) -> int:
-        """The end of the last closed window: a row from then on is only in open ones."""
-        return self.last_end(watermark - self.length)
-
-
 @dataclass(frozen=True)
 class Reach:
     """One way from some sources to a step in event time."""
 
     sources: frozenset[str]
     #: The windows that rows pass through, and last the step's own span.
-    path: tuple[Span, ...]
+    path: tuple[AnySpan, ...]
     #: How far the step trails the watermark.
     delay: int = 0
 
@@ -68,8 +54,8 @@ class Reach:
         end = latest + 1
         for span in self.path:
             # The time of a window's result is the last that is in it.
-            end = span.last_end(end - 1)
-        return self.path[-1].open_from(min(end, horizon - self.delay)) + self.delay
+            end = last_end(span, end - 1)
+        return open_from(self.path[-1], min(end, horizon - self.delay)) + self.delay
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,10 @@ import datetime as dt
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import get_args
+from zoneinfo import ZoneInfo
 
+from raystorm.data.spans import CalendarSpan, Span, Unit
 from raystorm.engine.transactions.watermarks import MICROSECONDS
 from raystorm.errors import DefinitionError
 
@@ -39,6 +42,10 @@ class Sliding:
     def __init__(self, length_s: Seconds, slide_s: Seconds) -> None:
         self.length, self.slide = duration("length_s", length_s), duration("slide_s", slide_s)
 
+    @property
+    def span(self) -> Span:
+        return Span(self.length, self.slide)
+
     def __str__(self) -> str:
         every = f" every {_text(self.slide)}" * (self.slide != self.length)
         return f"windows of {_text(self.length)}{every}"
@@ -49,6 +56,31 @@ class Tumbling(Sliding):
 
     def __init__(self, length_s: Seconds) -> None:
         super().__init__(length_s, length_s)
+
+
+@dataclass
+class Calendar:
+    """Each "day", "week" from Monday, or "month", from midnight to midnight in a time zone."""
+
+    unit: Unit
+    time_zone: str
+
+    def __post_init__(self) -> None:
+        if self.unit not in get_args(Unit):
+            raise DefinitionError(f"the unit is one of {get_args(Unit)}, not {self.unit!r}")
+        try:
+            ZoneInfo(self.time_zone)
+        except (KeyError, ValueError, TypeError, OSError):
+            raise DefinitionError(
+                f"{self.time_zone!r} is not the name of a time zone, such as 'Europe/Paris'"
+            ) from None
+
+    @property
+    def span(self) -> CalendarSpan:
+        return CalendarSpan(self.unit, self.time_zone)
+
+    def __str__(self) -> str:
+        return f"calendar {self.unit}s in {self.time_zone}"
 
 
 @dataclass(init=False)
@@ -105,7 +137,7 @@ class Interval:
         return f"an interval from {_text(-self.before)} to {_text(self.after)}"
 
 
-Window = Sliding | Session | Counted
+Window = Sliding | Calendar | Session | Counted
 
 
 def _text(micros: int) -> str:

@@ -13,7 +13,7 @@ from raystorm.data.schema import Schema
 from raystorm.engine.transactions.protocol import EARLIEST, LATEST
 from raystorm.operators.base import Step, StepContext
 from raystorm.operators.scopes import Scope
-from raystorm.operators.windows.kinds import Session, Sliding
+from raystorm.operators.windows.kinds import Calendar, Session, Sliding
 from raystorm.operators.windows.times import TimeField
 from raystorm.state.entries import (
     LAST,
@@ -38,7 +38,7 @@ class CombinePanes(Step):
 
     fold: Fold
     time: TimeField
-    window: Sliding | Session
+    window: Sliding | Calendar | Session
 
     @property
     def schema(self) -> Schema:
@@ -76,4 +76,4 @@ class CombinePanes(Step):
         if isinstance(window, Session):
             return times // window.gap
         # A new pane begins wherever a window starts or ends.
-        return times // window.slide + (times - window.length) // window.slide
+        return window.span.first_at(times) + window.span.last_at(times)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raystorm.data import batches
+from raystorm.data import batches, spans
 from raystorm.data.batches import Mask
 from raystorm.data.schema import Schema
+from raystorm.data.spans import AnySpan
 from raystorm.engine.messages import Message
 from raystorm.engine.transactions.partition_clocks import PartitionClocks
 from raystorm.engine.transactions.protocol import (
@@ -20,7 +21,7 @@ from raystorm.engine.transactions.protocol import (
     Transaction,
 )
 from raystorm.engine.transactions.shared_watermark import SourceTiming
-from raystorm.engine.transactions.watermarks import MICROSECONDS, Span, time_text
+from raystorm.engine.transactions.watermarks import MICROSECONDS, time_text
 from raystorm.engine.user_code import dead_letters
 from raystorm.engine.user_code.failures import describe_rows
 from raystorm.errors import TopologyError
@@ -48,7 +49,7 @@ class Gate(Step):
 
     time: TimeField
     #: Set by the planner: those of the steps that the rows go on to.
-    spans: frozenset[Span] = frozenset()
+    spans: frozenset[AnySpan] = frozenset()
 
     def open(self, context: StepContext) -> None:
         super().open(context)
@@ -60,7 +61,7 @@ class Gate(Step):
             self._before, self._replayed_at = message.before, message.replayed_at
 
     def _open_from(self, watermark: int) -> int:
-        return max((span.open_from(watermark) for span in self.spans), default=EARLIEST)
+        return max((spans.open_from(span, watermark) for span in self.spans), default=EARLIEST)
 
     def _times_of(self, batch: pa.RecordBatch) -> Micros:
         try:

@@ -7,15 +7,16 @@ saves what is left. Results are made a chunk at a time, and only while the next 
 import copy
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from raystorm.data import batches
+from raystorm.data import batches, spans
 from raystorm.data.folds import Fold
 from raystorm.data.keys import key_hashes
 from raystorm.data.schema import Schema
+from raystorm.data.spans import AnySpan
 from raystorm.engine.messages import Message
 from raystorm.engine.transactions.protocol import (
     LATEST,
@@ -25,7 +26,7 @@ from raystorm.engine.transactions.protocol import (
     TimeSnapshot,
     Transaction,
 )
-from raystorm.engine.transactions.watermarks import Span, time_text
+from raystorm.engine.transactions.watermarks import time_text
 from raystorm.errors import TopologyError
 from raystorm.migration import windows as format_1
 from raystorm.operators.base import Gathering, StepContext
@@ -49,7 +50,7 @@ _PIECE_BYTES = 2 << 20
 Results = Iterator[pa.RecordBatch]
 Part = Timeline | Runs
 #: The `kind`, `fields` and `lengths` of a `TimedLayout`.
-Shape = tuple[TimedKind, Schema, tuple[int, ...]]
+Shape = tuple[TimedKind, Schema, tuple[Any, ...]]
 
 
 @dataclass(kw_only=True)
@@ -66,7 +67,7 @@ class Timed(Committing, Gathering):
     early: int | None = None
     cache_bytes: int = DEFAULT_CACHE_BYTES
     #: Set if it closes stretches of event time, which no row may then reach.
-    span: Span | None = None
+    span: AnySpan | None = None
     #: Whether anything is of use once the input has ended for good.
     _outlasts_the_end: ClassVar[bool] = False
 
@@ -172,7 +173,9 @@ class Timed(Committing, Gathering):
         else:
             times = self.times[port].of(batch) if self.times else np.full(len(batch), snapshot.now)
         if self.times and self.span:
-            self._check_open(int(np.min(times)), self.span.open_from(self._watermark(before)))
+            self._check_open(
+                int(np.min(times)), spans.open_from(self.span, self._watermark(before))
+            )
         self._admit(pa.record_batch(columns | {TIME: times}), batch)
 
     def _check_open(self, time: int, open_from: int) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,7 @@ from raystorm.engine.transactions.protocol import EARLIEST, LATEST
 from raystorm.operators.persist import Work
 from raystorm.operators.scopes import Scope
 from raystorm.operators.windows.keyed import Keyed
-from raystorm.operators.windows.kinds import Counted, Session, Sliding
+from raystorm.operators.windows.kinds import Calendar, Counted, Session, Sliding
 from raystorm.operators.windows.spreading import OWNER, condensed, spread
 from raystorm.operators.windows.timed import Part, Results, Shape, Timed
 from raystorm.operators.windows.times import Micros
@@ -91,12 +90,12 @@ class _Windows(Timed):
 
 @dataclass(kw_only=True)
 class SlidingWindows(_Windows):
-    """Window n starts at n slides. An entry waits for the end of the first of its windows."""
+    """An entry waits for the end of the first of its windows."""
 
-    window: Sliding
+    window: Sliding | Calendar
 
     def _shape(self) -> Shape:
-        return "sliding", self._bound_fields, (self.window.length, self.window.slide)
+        return "sliding", self._bound_fields, self.window.span
 
     def _layout(self) -> str:
         return str(self.window)
@@ -109,10 +108,10 @@ class SlidingWindows(_Windows):
 
     def _admit(self, entries: pa.RecordBatch, given: pa.RecordBatch) -> None:
         times = entries[TIME].to_numpy()
-        firsts, stops = self._first_open_at(times), times // self.window.slide + 1
+        firsts, stops = self.window.span.first_at(times), self.window.span.last_at(times) + 1
         entries = with_columns(entries, {FIRST: firsts, STOP: stops})
         # With a slide longer than the window, some rows are in none.
-        has_gaps = self.window.slide > self.window.length
+        has_gaps = isinstance(self.window, Sliding) and self.window.slide > self.window.length
         self._put(entries.filter(firsts < stops) if has_gaps else entries)
 
     def _advance(self, scope: Scope, watermark: int) -> Work:
@@ -122,7 +121,9 @@ class SlidingWindows(_Windows):
             for [entries] in in_chunks(self._panes.take(until)):
                 if len(entries):
                     keys = by_key(entries, self.keys.names)
-                    limit = min(self._first_open_at(until), int(entries[STOP].to_numpy().max()))
+                    limit = min(
+                        self.window.span.first_at(until), int(entries[STOP].to_numpy().max())
+                    )
                     limits = np.full(keys.count, limit)
                     self._put((yield from self._spread(scope, entries, keys, limits, self._bounds)))
 
@@ -132,16 +133,13 @@ class SlidingWindows(_Windows):
     def _next_due(self) -> int:
         return self._panes.next_due
 
-    def _first_open_at(self, time: Any) -> Any:
-        return (time - self.window.length) // self.window.slide + 1
-
     def _put(self, entries: pa.RecordBatch) -> None:
-        ends = entries[FIRST].to_numpy() * self.window.slide + self.window.length
+        ends = self.window.span.end_of(entries[FIRST].to_numpy())
         self._panes.add(with_columns(entries, {DUE: ends}))
 
     def _bounds(self, copies: pa.RecordBatch, rows: Indices) -> tuple[pa.Array, pa.Array]:
-        starts = copies[FIRST].to_numpy()[rows] * self.window.slide
-        return self._in_time(starts, starts + self.window.length)
+        span, windows = self.window.span, copies[FIRST].to_numpy()[rows]
+        return self._in_time(span.start_of(windows), span.end_of(windows))
 
 
 @dataclass(kw_only=True)

@@ -24,6 +24,7 @@ _RULES: dict[type[logical.Node], Callable[..., Flow]] = {
     logical.PersistAggregate: aggregates.persist_aggregate,
     logical.EventTime: windows.event_time,
     logical.Window: windows.window,
+    logical.Distinct: windows.distinct,
     logical.Process: windows.process,
     logical.Persist: states.persist,
     logical.Write: endpoints.write,

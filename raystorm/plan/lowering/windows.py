@@ -3,23 +3,27 @@
 import dataclasses
 from typing import Any
 
+import pyarrow as pa
+
 from raystorm.data.declarations import codec_for
 from raystorm.data.folds import Fold
 from raystorm.data.nullable import optional
 from raystorm.data.schema import Schema
+from raystorm.data.spans import Span
 from raystorm.engine.transactions.shared_watermark import SourceTiming
-from raystorm.engine.transactions.watermarks import Span
 from raystorm.errors import DefinitionError
 from raystorm.operators.aggregate import Combine, Folding
 from raystorm.operators.apply import Apply
 from raystorm.operators.base import Gathering
 from raystorm.operators.reshape import Project, Repartition
 from raystorm.operators.source import Read
+from raystorm.operators.windows.deduplicating import FOR_EVER, Distinct
 from raystorm.operators.windows.interval_join import IntervalJoin
 from raystorm.operators.windows.keyed_calls import KeyedFunction, PlainKeyedFunction
 from raystorm.operators.windows.keyed_functions import Process
 from raystorm.operators.windows.kinds import (
     TIME_LIMIT,
+    Calendar,
     Counted,
     Interval,
     Session,
@@ -40,10 +44,11 @@ from raystorm.operators.windows.windowing import (
 )
 from raystorm.plan import clocks, logical
 from raystorm.plan.logical import TimedKeywords
-from raystorm.plan.lowering import rows, schemas, states
+from raystorm.plan.lowering import aggregates, rows, schemas, states
 from raystorm.plan.lowering.flow import Flow
 from raystorm.plan.lowering.folds import fold_of
 from raystorm.state.entries import combined, numbers
+from raystorm.topology import checks
 from raystorm.topology.annotations import annotated_rows
 from raystorm.topology.components import DEFAULT_STREAM
 from raystorm.topology.declaring import streams_of
@@ -119,7 +124,7 @@ def window_times(flow: Flow, kind: Window, options: TimedKeywords) -> tuple[Time
     with blaming("window"):
         if not isinstance(kind, Window):
             raise DefinitionError(
-                f"{kind!r} is not a trident.Tumbling, Sliding, Session or Counted"
+                f"{kind!r} is not a trident.Tumbling, Sliding, Calendar, Session or Counted"
             )
         return _times([flow], options, measures=not isinstance(kind, Counted))
 
@@ -154,8 +159,10 @@ def window(node: logical.Window, flow: Flow) -> Flow:
 def join(node: logical.Join, left: Flow, right: Flow, joined: Schema) -> Flow:
     """Both sides have the key under the same names."""
     keys, how, within, options = node.keys, node.how, node.within, node.options
-    if not isinstance(within, Sliding | Session | Interval):
-        raise DefinitionError(f"{within!r} is not a trident.Tumbling, Sliding, Session or Interval")
+    if not isinstance(within, Sliding | Calendar | Session | Interval):
+        raise DefinitionError(
+            f"{within!r} is not a trident.Tumbling, Sliding, Calendar, Session or Interval"
+        )
     sides, key = [left, right], joined.select(keys)
     times = _times(sides, options, measures=True)
     ours, theirs = (_without(side.schema, keys) for side in sides)
@@ -171,6 +178,21 @@ def join(node: logical.Join, left: Flow, right: Flow, joined: Schema) -> Flow:
         delay = max(each.delay for each in times) + max(held, 0)
         step.result_time = dataclasses.replace(time, sources=step.sources, delay=delay)
     return _add(sides, step, joined, "join", options)
+
+
+def distinct(node: logical.Distinct, flow: Flow) -> Flow:
+    with blaming("distinct"):
+        checks.check_keys(node.keys, flow.schema, flow.label)
+        if flow.node.function:
+            return aggregates.first_n(logical.FirstN(node.keys, 1, (), False), flow)
+        times, summary = _times([flow], node.options, measures=False), Summary()
+        summary.payload = Schema({})
+        step = Distinct(
+            within=FOR_EVER if node.within_s is None else micros("within_s", node.within_s),
+            result_time=clocks.time_of(flow.nodes, flow.label),
+            **_common([flow], flow.schema.select(node.keys), summary, times, node.options),
+        )
+        return _add([flow], step, flow.schema, "distinct", node.options)
 
 
 def process(node: logical.Process, flow: Flow) -> Flow:
@@ -262,6 +284,15 @@ def _bounds(window: Window, flow: Flow, times: tuple[TimeField, ...]) -> Schema:
     if isinstance(window, Counted):
         return numbers("start", "end")
     kind = flow.schema.fields[times[0].name].arrow if times else None
+    if isinstance(window, Calendar):
+        is_local = kind is not None and pa.types.is_temporal(kind) and not getattr(kind, "tz", None)
+        if is_local and window.time_zone != "UTC":
+            raise DefinitionError(
+                f"{times[0].name!r} has no time zone, so it is read as UTC. Use the zone 'UTC', or "
+                "make it a datetime in its own zone with dt.replace_time_zone"
+            )
+        kind = pa.timestamp("us", window.time_zone)
+        return Schema(dict.fromkeys(("start", "end"), bounds_codec(kind)))
     lengths = dataclasses.astuple(window)
     if isinstance(window, Session) and times:
         # A session's bounds are made of its rows' own times, which must then be whole too.
@@ -280,11 +311,11 @@ def _windows(window: Window, bounds: Schema, **common: Any) -> Timed:
     if isinstance(window, Session):
         kind = Sessions if common["summary"].condenses else RowSessions
         return kind(window=window, span=Span(window.gap), **common)
-    return SlidingWindows(window=window, span=Span(window.length, window.slide), **common)
+    return SlidingWindows(window=window, span=window.span, **common)
 
 
 def _combined_by_pane(
-    flow: Flow, fold: Fold, window: Sliding | Session, times: tuple[TimeField, ...]
+    flow: Flow, fold: Fold, window: Sliding | Calendar | Session, times: tuple[TimeField, ...]
 ) -> Flow:
     if times:
         step = CombinePanes(fold, times[0], window)
