@@ -96,12 +96,11 @@ class Matching:
     def _examine(self, path: str, stat: Stat | None) -> None:
         self._examined.add(path)
         record, sample = self._catalog.by_path.get(path), stat and Sample.at(path, stat)
+        # A header alone fits any log, so the records of longer files must choose first.
         is_in_place = record and sample and sample.stat.inode == record.inode
-        if record and sample and is_in_place and self._is_in(record, sample):
+        is_sure = record and sample and is_in_place and not _had_one_line(record, sample)
+        if record and sample and is_sure and self._is_in(record, sample):
             self._claim(record, sample)
-            # With at most a header, it fits whatever an unseen `copytruncate` has left there.
-            if _had_one_line(record, sample):
-                self._maybe_rotated.append(record)
             return
         if sample:
             self._free[path] = sample

@@ -73,6 +73,16 @@ def test_a_new_file_with_the_head_of_a_deleted_one_is_read(folder, space, is_gzi
     assert run(rs.TextFiles(folder), space) == lines(first, second)
 
 
+def test_a_copy_may_get_the_path_and_inode_of_a_log_that_had_only_a_header(folder, space):
+    (log := Log(folder, "line\n")).rename()
+    log.write()
+    run(source := rs.CsvFiles(folder, emits={"line": str}), space)
+    shutil.copyfile(log.path, folder / "app.log.1")
+    log.truncate()
+    log.write()
+    assert run(source, space) == Counter(log.written)
+
+
 @pytest.mark.parametrize("follow", [False, True])
 def test_a_file_that_is_saved_by_renaming_is_read_on(folder, space, follow):
     (path := folder / "data.txt").write_text(text := "first\n")
