@@ -178,7 +178,7 @@ class TestS3:
             self.put(b"one\ntwo\n")
             simulation.advance(3)
             assert counts(space) == {"one": 1, "two": 1}
-            self.put(b"ONE\nTWO\n")
+            self.put(b"FIRST\nTWO\n")
             with pytest.raises(rs.InputError, match="raystorm space settle") as stop:
                 simulation.advance(4)
         settle(stop.value, 2)
