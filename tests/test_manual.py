@@ -30,15 +30,15 @@ PAGES = sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
 STAGED = {"connectors", "files", "kafka", "operations", "space-servers", "ui", "windows"}
 
 
-def examples_on(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def examples_on(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 class Script:
     """A page's examples, as one script that is run an example at a time."""
 
     def __init__(self, page, names, swaps):
-        self.names, self._page, self.left = names, page, examples_on(page)
+        self.names, self.page, self.left = names, page, examples_on(page)
         for printed, real in swaps.items():
             assert any(printed in code for code in self.left)
             self.left = [code.replace(printed, real) for code in self.left]
@@ -46,7 +46,7 @@ class Script:
 
     def run_next(self, **given):
         self.names.update(given)
-        exec(compile(self.left.pop(0), self._page, "exec"), self.names)
+        exec(compile(self.left.pop(0), self.page, "exec"), self.names)
 
     def __getattr__(self, name):
         return self.names[name]
@@ -92,10 +92,12 @@ def drained(topology, *streams):
 def test_the_code_on_a_page_runs(stem, script_of, capsys):
     script = script_of(stem)
     write("hamlet.txt", "to be or not to be")
+    if stem in {"README", "tutorial"}:
+        write("orders/monday.jsonl", *examples_on(script.page, "json"))
     while script.left:
         script.run_next()
     if stem == "README":
-        [shown] = re.findall(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+        [shown] = examples_on(script.page, "text")
         assert sorted(capsys.readouterr().out.splitlines()) == sorted(shown.splitlines())
 
 
