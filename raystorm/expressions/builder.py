@@ -235,6 +235,22 @@ def named_trees(
     return result
 
 
+def member_or_field(value: str | Expr, given: Sequence[str]) -> str | Expr:
+    """A name such as `"customer.region"` as an expression, unless it is a `given` field's own."""
+    return col(value) if isinstance(value, str) and "." in value and value not in given else value
+
+
+def check_replaces_none(keys: Sequence[Expr], given: Sequence[str]) -> None:
+    """Later steps would take a key for the field that it happens to be named after."""
+    for key in keys:
+        name = _default_name(key.tree, given)
+        if key.name is None and name in given and str(key) != str(col(name)):
+            raise DefinitionError(
+                f"the key {key} would replace the field {name!r}. Give it another name with "
+                f".alias(...), or .alias({name!r}) to replace that field"
+            )
+
+
 def _default_name(tree: Tree, given: Sequence[str]) -> str | None:
     """That of the first field or member that it reads. A choice could mean any, so has none."""
     if isinstance(tree, Column):

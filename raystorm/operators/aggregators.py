@@ -15,7 +15,7 @@ from raystorm.data.nullable import optional, required
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.data.sketches import DISTINCT_COUNTS, QUANTILES
 from raystorm.errors import DefinitionError
-from raystorm.expressions.builder import Expr, col, lit, when
+from raystorm.expressions.builder import Expr, col, lit, member_or_field, when
 
 _COUNT, _FLOAT = codec_for(int), codec_for(float | None)
 
@@ -44,15 +44,18 @@ class BuiltIn(ABC):
     #: Whether it goes by the order of the rows.
     is_ordered: ClassVar[bool] = False
 
-    @property
-    def operands(self) -> dict[str, str | Expr]:
+    def operands(self, schema: Schema) -> dict[str, str | Expr]:
         """Its "value" and what that is ranked "by", if any. `where` nulls them in other rows."""
         given = {"value": self.field, "by": getattr(self, "by", None)}
         if self.where is not None:
             if not isinstance(self.where, Expr):
                 raise DefinitionError(f"where is an expression of rs.col, not {self.where!r}")
             given["value"] = lit(True) if self.field is None else self.field
-        operands = {role: each for role, each in given.items() if each is not None}
+        operands = {
+            role: member_or_field(each, schema.names)
+            for role, each in given.items()
+            if each is not None
+        }
         if self.where is None:
             return operands
         return {

@@ -1,4 +1,4 @@
-"""The simplest source to write: one that is asked for each transaction's rows."""
+"""Storm's batch spout: a source that is asked for each transaction's rows."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -23,9 +23,11 @@ END = End.END
 
 
 class BatchSpout(ABC):
-    """A picklable description of an input. Each task works on its own copy.
+    """An input that is asked for each transaction's rows. Each task works on its own copy.
 
-    A transaction waits for `emit`, so an input that may block is better made an `rs.Source`.
+    It declares `emits` and `replay` as an `rs.Source` does, and with `interval_s`, the seconds from
+    one of its transactions to the next. A transaction waits for `emit`, so an input that may block
+    is better made an `rs.Source`.
     """
 
     emits: SchemaLike
@@ -74,6 +76,6 @@ def as_source(source: Any, emits: SchemaLike) -> Source | BatchSpout:
     if not isinstance(code, Source | BatchSpout):
         raise DefinitionError(
             "a generator or an rs.Spout cannot go back to a position, as a transaction needs. "
-            "Write its rows to a stream in the space, or make it an rs.Source or a BatchSpout"
+            "Write its rows to a stream in the space, or make it an rs.Source"
         )
     return code

@@ -61,7 +61,7 @@ def _reads(node: Node, wanted: set[Path], given: Schema) -> Iterable[Path]:
             return passed | _fields(node.keys)
         case logical.Aggregate() | logical.PersistAggregate() if node.aggregators.are_order_free:
             named: Iterable[BuiltIn] = node.aggregators.named.values()
-            operands = [operand for each in named for operand in each.operands.values()]
+            operands = [operand for each in named for operand in each.operands(given).values()]
             trees = [each.tree for each in operands if isinstance(each, Expr)]
             names = [each for each in operands if isinstance(each, str) and each]
             return {*_fields([*node.keys, *names]), *_paths(trees, given)}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from raystorm.data.schema import Schema, SchemaLike
 from raystorm.errors import DefinitionError
-from raystorm.expressions.builder import Expr, named_trees
+from raystorm.expressions.builder import Expr, check_replaces_none, member_or_field, named_trees
 from raystorm.operators.apply import Mode
 from raystorm.operators.reshape import How
 from raystorm.operators.windows.kinds import Calendar, Interval, Seconds, Session, Sliding, Window
@@ -303,7 +303,9 @@ class Stream(Output, Viewable):
             held = state
         else:
             raise DefinitionError(
-                f"state_query: {state!r} is neither a state of this topology nor a trident.Lookup"
+                f"state_query: this {type(state).__name__} is neither a state of this topology nor "
+                "a lookup. Put its rows in a table of the space and pass a trident.TableLookup, or "
+                "make them a stream and join it"
             )
         stream, names = self._with_keys(keys, {}) if keys else (self, ())
         return stream._then(logical.Query(held, names, function, emits))
@@ -343,10 +345,13 @@ class Stream(Output, Viewable):
         """This stream with a field for each key that is an expression, and the keys' names."""
         if not keys and not named:
             raise DefinitionError("give at least one key")
-        computed = [key for key in keys if not isinstance(key, str)]
+        fields = self.schema.names
+        given = [member_or_field(key, fields) for key in keys]
+        computed = [key for key in given if isinstance(key, Expr)]
         if not computed and not named:
             return self, tuple(map(str, keys))
-        names = tuple(named_trees(keys, named, self.schema.names))
+        check_replaces_none(computed, fields)
+        names = tuple(named_trees(given, named, fields))
         return self._select(computed, named, True, None, {}), names
 
 

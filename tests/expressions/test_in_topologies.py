@@ -58,8 +58,26 @@ def test_fields_are_named_by_keyword_alias_or_first_column_and_replaced_in_place
 def test_a_key_that_is_replaced_is_partitioned_again():
     app = trident.Topology("keys", parallelism=3)
     numbers = app.stream(range(30), emits={"n": int}).partition_by("n")
-    counts = numbers.group_by(col("n") % 2).persistent_aggregate("odd", rows=trident.Count())
+    counts = numbers.group_by(n=col("n") % 2).persistent_aggregate("odd", rows=trident.Count())
     assert dict(drained(counts.new_values)) == {0: 15, 1: 15}
+
+
+def test_a_key_or_an_aggregator_can_name_a_member():
+    counts = orders().group_by("customer.region").aggregate(n=trident.Count())
+    assert dict(drained(counts)) == {"n": 3, "s": 1}
+    assert drained(orders().aggregate(last=trident.Max("customer.region"))) == [("s",)]
+    dotted = trident.Topology("t").stream([(1, {"b": 2})], emits={"a.b": int, "a": {"b": int}})
+    assert drained(dotted.group_by("a.b").aggregate(n=trident.Sum("a.b"))) == [(1, 1)]
+
+
+def test_a_key_replaces_a_field_only_if_it_is_given_its_name():
+    rows = trident.Topology("t").stream([{"id": 7, "customer": {"id": 1}, "cents": 250}])
+    with pytest.raises(rs.DefinitionError, match="would replace the field 'id'"):
+        rows.state_query(trident.TableLookup("customers", {"name": str}), "customer.id")
+    with pytest.raises(rs.DefinitionError, match="would replace the field 'cents'"):
+        rows.group_by(col("cents") // 100)
+    grouped = rows.group_by(col("id"), (col("cents") // 100).alias("euros"))
+    assert drained(grouped.aggregate(total=trident.Sum("cents"))) == [(7, 2, 250)]
 
 
 def test_a_reducer_beside_an_expression_sees_just_the_streams_fields():

@@ -62,7 +62,7 @@ def _with_operands(flow: Flow, named: Mapping[str, BuiltIn]) -> Flow:
     trees = {
         _hidden(name, role): operand.tree
         for name, aggregator in named.items()
-        for role, operand in aggregator.operands.items()
+        for role, operand in aggregator.operands(flow.schema).items()
         if isinstance(operand, Expr)
     }
     return rows.select(Select(trees, keeps_others=True), flow) if trees else flow
@@ -81,7 +81,7 @@ def _hidden(name: str, role: str) -> str:
 
 
 def _measure(name: str, aggregator: BuiltIn, flow: Flow, order: tuple[str, ...]) -> Measure:
-    operands = aggregator.operands
+    operands = aggregator.operands(flow.schema)
     flow.check_fields(name, [each for each in operands.values() if not isinstance(each, Expr)])
     fields = {
         role: _hidden(name, role) if isinstance(operand, Expr) else operand
