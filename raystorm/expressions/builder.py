@@ -244,7 +244,7 @@ def check_replaces_none(keys: Sequence[Expr], given: Sequence[str]) -> None:
     """Later steps would take a key for the field that it happens to be named after."""
     for key in keys:
         name = _default_name(key.tree, given)
-        if key.name is None and name in given and str(key) != str(col(name)):
+        if key.name is None and name and name in given and str(key) != str(col(name)):
             raise DefinitionError(
                 f"the key {key} would replace the field {name!r}. Give it another name with "
                 f".alias(...), or .alias({name!r}) to replace that field"
