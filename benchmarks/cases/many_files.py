@@ -15,7 +15,7 @@ from raystorm.testing import Simulation
 
 _FILES = 50_000
 #: Long enough to hold one listing of the whole folder.
-_IDLE_S = 101.0
+_IDLE_S = 51.0
 _S3_IDLE_S = 600
 
 

@@ -35,8 +35,8 @@ _RETRY_S = 0.1
 _YOUNG_S = 0.25
 #: A doubt must last this long to stop a follower, since a file may be seen half written.
 _DOUBT_S = 1.0
-#: Listing at this pace takes under a hundredth of a core.
-_LISTED_FILES_PER_S = 500
+#: Listing at this pace takes about a hundredth of a core.
+_LISTED_FILES_PER_S = 1000
 _SHORTEST_DISK_INTERVAL_S = 0.5
 _S3_INTERVAL_S = 2.0, 30.0
 
