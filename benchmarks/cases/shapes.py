@@ -220,8 +220,8 @@ _SHAPES = {
     "row-stages": Shape(
         "Ten stages of row code", 100_000, 32, steps=_stages(_mirror_row), target=1
     ),
-    "keyed-stages": Shape("Four keyed repartitions", 500_000, 96, steps=_keyed_stages),
-    "batch-stages": Shape("Ten stages of batch code", 100_000, 1024, steps=_stages(_mirror_batch)),
+    "keyed-stages": Shape("Four keyed repartitions", 500_000, 48, steps=_keyed_stages),
+    "batch-stages": Shape("Ten stages of batch code", 100_000, 256, steps=_stages(_mirror_batch)),
 }
 
 

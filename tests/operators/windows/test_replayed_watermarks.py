@@ -28,7 +28,7 @@ def attempt(log, wall_time, newest_rows):
         SimpleNamespace(now=lambda: 0.0, wall_time=lambda: wall_time, patience=0),
         graph,
         SimpleNamespace(add=lambda *_: None),
-        Roles({"in": "in"}, {}, frozenset({"in"}), frozenset(), may_revive=False),
+        Roles({"in": "in"}, {}, frozenset({"in"}), frozenset(), reentries=frozenset()),
         SimpleNamespace(
             begin_attempt=lambda: Recovered(1, b"", 0, {}, list(log.values())),
             record=log.__setitem__,
