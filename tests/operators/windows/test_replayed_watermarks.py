@@ -35,8 +35,8 @@ def attempt(log, wall_time, newest_rows):
         ),
         Timing((EventClock({"in": SourceTiming(0, 1)}, ()),), frozenset()),
     )
-    transactions.active = True
-    transactions.resume()
+    transactions.set_active(True)
+    transactions.resume({})
     transactions.poll()
     for txid, newest in enumerate(newest_rows, 1):
         current, ranges = Transaction(txid, 1), {}
