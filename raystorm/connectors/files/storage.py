@@ -136,12 +136,12 @@ class S3:
 
     def objects_at(self, path: str, *, is_folder: bool = False) -> dict[str, Stat]:
         """The object with this name or, if it is a folder, each one below it."""
-        now_ns = time.time_ns()
         found = [] if is_folder else [self._client.get_file_info(_key(path))]
         if is_folder or found[0].type == pyarrow.fs.FileType.Directory:
             below = pyarrow.fs.FileSelector(_key(path), recursive=True, allow_not_found=True)
             found = self._client.get_file_info(below)
-        return {S3_SCHEME + e.path: _stat_of_object(e, now_ns) for e in found if e.is_file}
+        objects = (each for each in found if each.is_file)
+        return {S3_SCHEME + o.path: Stat(0, o.size, o.mtime_ns, o.mtime_ns) for o in objects}
 
     def check_writable(self, folder: str) -> None:
         """A listing shows a wrong address, bucket or key, even to one who may not list."""
@@ -199,11 +199,12 @@ Storage = Disk | S3
 DISK = Disk()
 
 
-def _stat_of_object(found: pyarrow.fs.FileInfo, now_ns: int) -> Stat:
-    # Times are whole seconds, so one that was written this second may change with no sign of it.
-    # With no ctime, it differs in the next listing, and what was read of it is then checked.
-    is_settled = found.mtime_ns + 10**9 <= now_ns
-    return Stat(0, found.size, found.mtime_ns, found.mtime_ns * is_settled)
+def wait_before_reading_s(stat: Stat | None) -> float:
+    """How long an object in S3 can still be overwritten with no change in its time.
+
+    Times are whole seconds. The wait is a second at most, even if the server's clock is ahead.
+    """
+    return min(max(stat.mtime_ns / 1e9 + 1 - time.time(), 0), 1) if stat else 0
 
 
 def storage_of(path: str, s3: S3 | None) -> Storage:

@@ -20,7 +20,7 @@ from raystorm.connectors.files.fingerprint import MovedError
 from raystorm.connectors.files.matching import Matching, Policy
 from raystorm.connectors.files.paths import Paths, stat_at
 from raystorm.connectors.files.progress import mount_of
-from raystorm.connectors.files.storage import S3_SCHEME, Stat
+from raystorm.connectors.files.storage import S3_SCHEME, Stat, wait_before_reading_s
 from raystorm.connectors.files.watcher import Watcher
 from raystorm.errors import DefinitionError, InputError
 from raystorm.space.records import Delete, GuardError
@@ -124,7 +124,7 @@ class Tracker:
         return [*others, *filter(known.__contains__, self._listed)]
 
     def poll(self) -> None:
-        """Take in what has changed. It never waits."""
+        """Take in what has changed. It waits only for objects in S3 to be a second old."""
         now = self._now()
         if self._paths.has_disk:
             # If this fails, what was heard is lost, so the next call must list everything.
@@ -187,7 +187,9 @@ class Tracker:
 
     def _poll_s3(self, now: float) -> None:
         if differing := self._differing(self._paths.in_s3(), (S3_SCHEME,)):
-            matching = self._match(differing, is_patient=True)
+            # While there is other work, the next listing is better than a wait.
+            ready = {p: stat for p, stat in differing.items() if not wait_before_reading_s(stat)}
+            matching = self._match(ready or differing, is_patient=True)
             if matching.doubts:
                 raise self.format.refusal(*min(matching.doubts.items()))
             self._store(matching)
@@ -230,6 +232,8 @@ class Tracker:
         )
         matching = Matching(self.catalog, self._paths, policy, time.time())
         objects = {path: stat for path, stat in differing.items() if path.startswith(S3_SCHEME)}
+        if wait_s := max(map(wait_before_reading_s, objects.values()), default=0):
+            time.sleep(wait_s)
         matching.match_objects(objects)
         matching.match_files({p: stat for p, stat in differing.items() if p not in objects})
         return matching

@@ -178,13 +178,18 @@ class TestS3:
             self.put(b"one\ntwo\n")
             simulation.advance(3)
             assert counts(space) == {"one": 1, "two": 1}
-            self.put(b"FIRST\nTWO\n")
+            self.put(b"ONE\nTWO\n")
             with pytest.raises(rs.InputError, match="raystorm space settle") as stop:
                 simulation.advance(4)
         settle(stop.value, 2)
         assert run(self.source(), space) == {"one": 1, "two": 1, "TWO": 1}
         self.put(b"three\n")
         assert run(self.source(if_replaced="new"), space)["three"] == 1
+
+    def test_an_object_overwritten_at_once_with_as_many_bytes_is_seen(self, space):
+        run(self.source(), space)
+        self.put(b"two\n")
+        assert run(self.source(if_replaced="new"), space) == {"one": 1, "two": 1}
 
     @pytest.mark.parametrize(("poll_s", "listings"), [(None, range(10, 20)), (20, range(4, 6))])
     def test_one_task_lists_and_less_often_while_nothing_changes(self, space, poll_s, listings):
