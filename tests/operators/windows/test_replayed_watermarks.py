@@ -44,7 +44,7 @@ def attempt(log, wall_time, newest_rows):
             ranges = {"in": {"p": Range(newest, 1)}}
             time = PartitionTime(newest, newest, place=("p", 0))
             transactions.on_message(READER, Times(current, "in", {"p": time}))
-        transactions._in_flight[-1].is_sealing = True
+        transactions._in_flight[-1].sealed_at = 0.0
         transactions.on_message(READER, Sealed(current, ranges, behind=False))
         transactions.poll()
     return log[len(newest_rows)].snapshot.watermark_of("in")
