@@ -19,7 +19,7 @@ fence can stop it.
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from raystorm.engine.guarantee import Guarantee
 from raystorm.engine.host import NEVER, CoordinatorHost
@@ -33,7 +33,8 @@ from raystorm.engine.messages import (
     PreCommit,
     Resume,
 )
-from raystorm.engine.transactions.log import Logged, Outcome, Recovered, TransactionLog
+from raystorm.engine.transactions.in_flight import InFlight
+from raystorm.engine.transactions.log import Logged, Recovered, TransactionLog
 from raystorm.engine.transactions.protocol import (
     Abandon,
     Begin,
@@ -87,47 +88,6 @@ class Roles:
     linger_s: float = 0.0
 
 
-@dataclass
-class _InFlight:
-    id: Transaction
-    replayed: Logged | None
-    before: TimeSnapshot
-    unsealed: set[TaskId]
-    unprepared: set[TaskId]
-    unwritten: set[TaskId]
-    unmarked: set[int]
-    #: For each task that was given something to read, the count of `Open`s that it must reach.
-    owed: dict[TaskId, int] = field(default_factory=dict)
-    opens: int = 0
-    asked: set[str] = field(default_factory=set)
-    filling_since: float = NEVER
-    is_full: bool = False
-    #: Time has come for something, so it is committed even with no rows.
-    is_due: bool = False
-    #: It is the last, and closes every window.
-    is_draining: bool = False
-    sealed_at: float = NEVER
-    is_logged: bool = False
-    is_committing: bool = False
-    is_pre_committed: bool = False
-    held_bytes: int = 0
-    ranges: Ranges = field(default_factory=dict)
-    snapshot: TimeSnapshot | None = None
-    outcome: Outcome = field(default_factory=Outcome)
-
-    @property
-    def is_sealing(self) -> bool:
-        return self.sealed_at != NEVER
-
-    @property
-    def is_replay(self) -> bool:
-        return self.replayed is not None
-
-    @property
-    def is_empty(self) -> bool:
-        return self.filling_since == NEVER
-
-
 class Transactions(Guarantee):
     def __init__(
         self,
@@ -145,7 +105,7 @@ class Transactions(Guarantee):
         self._host, self._transport, self._log = host, transport, log
         self._set_roles(graph, roles)
         self._max_pending = graph.settings.max_pending or _DEFAULT_MAX_PENDING
-        self._in_flight: deque[_InFlight] = deque()
+        self._in_flight: deque[InFlight] = deque()
         self._replays: deque[Logged] = deque()
         self._ended: dict[TaskId, frozenset[str]] = {}
         self._due_at = dict.fromkeys(roles.intervals_s, -NEVER)
@@ -365,7 +325,7 @@ class Transactions(Guarantee):
     def _open(self) -> None:
         assert self._attempt is not None
         replay = self._replays.popleft() if self._replays else None
-        opened = _InFlight(
+        opened = InFlight(
             Transaction(self.committed_txid + len(self._in_flight) + 1, self._attempt),
             replayed=replay,
             before=self._time.snapshot if self._time else TimeSnapshot(),
@@ -385,13 +345,13 @@ class Transactions(Guarantee):
             opened.filling_since = self._host.now()
         self._send_open(opened, message, self._readers if replay else [])
 
-    def _send_open(self, opened: _InFlight, message: Open, owing: list[TaskId]) -> None:
+    def _send_open(self, opened: InFlight, message: Open, owing: list[TaskId]) -> None:
         opened.opens += 1
         opened.owed |= dict.fromkeys(owing, opened.opens)
         for task in self._readers:
             self._transport.add(task, message)
 
-    def _on_reading(self, current: _InFlight, sender: TaskId, reading: Reading) -> None:
+    def _on_reading(self, current: InFlight, sender: TaskId, reading: Reading) -> None:
         if reading.has_rows:
             current.filling_since = min(current.filling_since, self._host.now())
         if reading.opens_done >= current.owed.get(sender, 0):
@@ -439,7 +399,7 @@ class Transactions(Guarantee):
             self._transport.add(task, Seal(current.id))
         return NEVER
 
-    def _heed_next_timers(self, current: _InFlight) -> float:
+    def _heed_next_timers(self, current: InFlight) -> float:
         """They are set by each commit, so they are known only when none is under way."""
         if not (self._time and self._is_active and current.is_empty and len(self._in_flight) == 1):
             return NEVER
@@ -449,7 +409,7 @@ class Transactions(Guarantee):
         current.is_due, current.filling_since = True, now
         return NEVER
 
-    def _ask_due_sources(self, current: _InFlight) -> float:
+    def _ask_due_sources(self, current: InFlight) -> float:
         now = self._host.now()
         waiting = {
             name: at
@@ -495,7 +455,7 @@ class Transactions(Guarantee):
             self._commit(oldest)
             self._host.wake()
 
-    def _snapshot_of(self, sealed: _InFlight, time: Watermarks) -> TimeSnapshot:
+    def _snapshot_of(self, sealed: InFlight, time: Watermarks) -> TimeSnapshot:
         logged = sealed.replayed
         if logged and logged.snapshot and _row_counts(logged.ranges) == _row_counts(sealed.ranges):
             return logged.snapshot
@@ -508,7 +468,7 @@ class Transactions(Guarantee):
         snapshot = time.decide(self._host.wall_time(), self._ended_sources(), after=outdated)
         return time.drained(snapshot) if sealed.is_draining else snapshot
 
-    def _commit(self, oldest: _InFlight) -> None:
+    def _commit(self, oldest: InFlight) -> None:
         outcome = oldest.outcome
         outcome.time.snapshot = oldest.snapshot or oldest.before
         positions = outcome.positions = {
@@ -528,7 +488,7 @@ class Transactions(Guarantee):
         for task in self._tasks_of(self._roles.sources[source] for source in positions):
             self._transport.add(task, Committed(oldest.id.txid, positions))
 
-    def _pre_commit(self, oldest: _InFlight) -> bool:
+    def _pre_commit(self, oldest: InFlight) -> bool:
         """Whether its collected rows would now outlast this coordinator."""
         if not self._graph.collected:
             return True
@@ -550,7 +510,7 @@ class Transactions(Guarantee):
         tasks = self._graph.tasks_of(self._roles.sources[source])
         return all(source in self._ended.get(task, ()) for task in tasks)
 
-    def _find(self, transaction: object) -> _InFlight | None:
+    def _find(self, transaction: object) -> InFlight | None:
         return next((each for each in self._in_flight if each.id == transaction), None)
 
     def _tasks_of(self, components: Iterable[str]) -> list[TaskId]:
