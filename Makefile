@@ -13,11 +13,11 @@ run: .venv/run-ready
 demo: .venv/run-ready
 	$(BIN)/raystorm analytics --demo
 
-# Much of the time goes on waiting for actors and servers, so two processes share the files.
+# Much of the time goes on waiting for actors and servers, so three processes share the files.
 test: .venv/dev-ready
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
-# These take about 20, 10 and 31 minutes on two cores.
+# These take about 40, 10 and 31 minutes on two cores.
 test-seeds: .venv/dev-ready
 	$(BIN)/python -m tests.simulation --seeds 100000 --jobs 2
 

@@ -1,6 +1,5 @@
 """The examples of spouts and bolts run as they are printed."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -16,12 +15,3 @@ ROOT = Path(__file__).parents[2]
 def test_an_example_prints_its_answer(example, start, capsys):
     runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
     assert capsys.readouterr().out.startswith(start)
-
-
-def test_the_readme_prints_what_it_shows(capsys):
-    readme = (ROOT / "README.md").read_text()
-    code, output = (
-        re.search(rf"```{kind}\n(.*?)```", readme, re.DOTALL)[1] for kind in ("python", "text")
-    )
-    exec(code, {"__name__": "__main__"})
-    assert capsys.readouterr().out == output

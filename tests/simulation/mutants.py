@@ -97,22 +97,22 @@ def _silence_is_enough(note, watermark, *arguments):
 
 
 MUTANTS = {
-    "txid: a map applies a replay again": Mutant(MapState, "_before", _txid_always_new, EXACT, 63),
+    "txid: a map applies a replay again": Mutant(MapState, "_before", _txid_always_new, EXACT, 77),
     "fence: not on a map in the space": Mutant(SpaceMap, "guard_with", _nothing, FENCED, 463),
-    "fence: not on the log": Mutant(LogWriter, "_write", _unguarded, FENCED, 39),
-    "fence: anyone may take it": Mutant(LogWriter, "_take_fence", _forgets_its_rank, FENCED, 59),
+    "fence: not on the log": Mutant(LogWriter, "_write", _unguarded, FENCED, 43),
+    "fence: anyone may take it": Mutant(LogWriter, "_take_fence", _forgets_its_rank, FENCED, 93),
     "txid: state is seen before its commit": Mutant(
-        store.Store, "save", _publishes_at_once, EXACT, 23
+        store.Store, "save", _publishes_at_once, EXACT, 25
     ),
-    "fence: not on a task's state": Mutant(store, "Guard", _nothing, FENCED, 383),
+    "fence: not on a task's state": Mutant(store, "Guard", _nothing, FENCED, 483),
     "ack: edges are not tracked": Mutant(AckBuffer, "open_edge", lambda *_: 0, WHOLE_TREE, 0),
     "ack: held rows are not tracked": Mutant(AckBuffer, "hold", _nothing, WHOLE_TREE, 2),
     "ack: failures are not reported": Mutant(AckBuffer, "fail", _nothing, WHOLE_TREE, 84),
-    "ack: a death fails nothing": Mutant(Pending, "fail_all", _nothing, "no hang", 16),
+    "ack: a death fails nothing": Mutant(Pending, "fail_all", _nothing, "no hang", 22),
     "ack: state is not saved": Mutant(
         SavedState, "save", _nothing, "state is saved before the ack", 26
     ),
-    "link: repeats are taken": Mutant(Transport, "open", _takes_repeats, "no hang", 300),
+    "link: repeats are taken": Mutant(Transport, "open", _takes_repeats, "no hang", 448),
     "link: the last goes first": Mutant(Transport, "add", _pushes_in, "rows keep their order", 72),
     "link: credit counts twice": Mutant(
         Router, "add_credit", _credits_twice, "queues are bounded", 312
@@ -124,9 +124,9 @@ MUTANTS = {
         SharedWatermark, "note", _silence_is_enough, IN_ORDER, 5
     ),
     "collect: the commit does not wait": Mutant(
-        Process, "undelivered", _all_delivered, "no collected row is lost", 529
+        Process, "undelivered", _all_delivered, "no collected row is lost", 649
     ),
     "collect: the ack does not wait": Mutant(
-        Process, "undelivered", _all_delivered, "no collected row is lost", 332
+        Process, "undelivered", _all_delivered, "no collected row is lost", 676
     ),
 }
