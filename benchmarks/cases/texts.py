@@ -69,7 +69,7 @@ def texts(bench: Bench) -> Iterator[Result]:
 
 @case
 def many_tasks(bench: Bench) -> Iterator[Result]:
-    """Word count on 32 tasks, however few the cores. The peers keep their best settings."""
+    """Word count on 16 tasks, however few the cores. The peers keep their best settings."""
     corpus = Corpus.zipf(20_000_000).repeated(bench.size(quick=2, full=10))
     ours = Function(with_transactions, corpus.folder, "batch", parallelism=16)
-    return _race(bench, "32 tasks", corpus, ours)
+    return _race(bench, "16 tasks", corpus, ours)
