@@ -5,7 +5,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Real text that every machine with Python has: the language reference behind help().
 TEXT ?= $(shell $(PYTHON) -c "import pydoc_data.topics as t; print(t.__file__)")
 
-.PHONY: run demo test test-seeds test-kills test-soak test-cluster test-ray-up check clean
+# Installs of the package, and outages of every server at once.
+SLOW := tests/test_install.py tests/connectors/test_kafka_outages.py
+
+.PHONY: run demo test test-slow test-seeds test-kills test-soak test-cluster test-ray-up check clean
 
 run: .venv/run-ready
 	$(BIN)/raystorm wordcount "$(TEXT)"
@@ -13,9 +16,12 @@ run: .venv/run-ready
 demo: .venv/run-ready
 	$(BIN)/raystorm analytics --demo
 
-# Much of the time goes on waiting for actors and servers, so three processes share the files.
+# Much of the time goes on waiting for actors and servers, so two processes share the files.
 test: .venv/dev-ready
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(SLOW:%=--ignore %)
+
+test-slow: .venv/dev-ready
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(SLOW)
 
 # These take about 40, 10 and 31 minutes on two cores.
 test-seeds: .venv/dev-ready
